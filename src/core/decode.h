@@ -1,0 +1,60 @@
+// The page decoder: plain and slow. It defines what a cache holds.
+#pragma once
+
+#include "core/cache.h"
+#include "core/fp6.h"
+#include "core/rotation.h"
+#include "core/tensor.h"
+
+namespace thrud {
+
+enum class Part : int32_t { kKey, kValue };
+
+// The row as stored, scale applied: a packed key is still transformed.
+template <class Real>
+THRUD_SHARED void decode_stored(const Cache& cache, Part part, TokenPlace at, int head, Real* row) {
+  const CacheSide& side = part == Part::kKey ? cache.keys : cache.values;
+  const uint8_t* block = side.block(at.page, head, at.block);
+  if (cache.format == Format::kFp6) {
+    const uint8_t* scales = cache.keys.block(at.page, head, at.block) +
+                            block_layout(Format::kFp6, cache.head_dim).key_bytes;
+    const Real scale = load_element(scales, Dtype::kBf16, 2 * at.token + static_cast<int>(part));
+    for (int c = 0; c < cache.head_dim; ++c) {
+      row[c] = scale * decode_e2m3(fp6::code_at(block, at.token, c));
+    }
+    return;
+  }
+  const uint8_t* stored = block + at.token * side.token_stride;
+  const Dtype dtype = cache.format == Format::kBf16 ? Dtype::kBf16 : Dtype::kFp16;
+  const Real scale = side.scale(head);
+  for (int c = 0; c < cache.head_dim; ++c) {
+    row[c] = cache.format == Format::kFp8 ? scale * decode_e4m3(stored[c])
+                                          : load_element(stored, dtype, c);
+  }
+}
+
+// The row as attention sees it, with every transform undone.
+template <class Real>
+THRUD_SHARED void decode_row(const Cache& cache, Part part, TokenPlace at, int head, Real* row) {
+  decode_stored(cache, part, at, head, row);
+  if (part == Part::kValue || !format_info(cache.format).packed) return;
+  unrotate(row, cache.head_dim);
+  for (int c = 0; c < cache.head_dim; ++c) {
+    const int index = head * cache.head_dim + c;
+    if (cache.key_gain != nullptr) row[c] *= cache.key_gain[index];
+    if (cache.key_offset != nullptr) row[c] += cache.key_offset[index];
+  }
+}
+
+// One token and head of thrud_read.
+THRUD_SHARED void read_row(const Cache& cache, Part part, const int64_t* slots, int token, int head,
+                           const Tensor& out) {
+  float row[kMaxHeadDim];
+  const int64_t slot = slots[token];
+  for (float& x : row) x = slot == kSkippedSlot ? 0.0F : NAN;
+  if (cache.holds_slot(slot)) decode_row(cache, part, cache.place(slot), head, row);
+  for (int c = 0; c < cache.head_dim; ++c)
+    store_element(out.row(token, head), out.dtype, c, row[c]);
+}
+
+}  // namespace thrud

@@ -1,0 +1,102 @@
+// Which rows a request owns, and which positions each of them sees.
+#pragma once
+
+#include "core/problem.h"
+
+namespace thrud {
+
+struct Request {
+  int index;
+  int first_token;  // Its rows of q.
+  int tokens;
+  int length;  // 0 if broken.
+  bool causal;
+  bool broken;  // Past a limit that only the device could check. Its output is NaN.
+
+  // The position of the step's first token. Negative if the step is longer than the sequence.
+  [[nodiscard]] THRUD_SHARED int step_start() const { return length - tokens; }
+};
+
+THRUD_SHARED int first_token_of(const AttentionProblem& problem, int request) {
+  if (problem.q_starts == nullptr) return request * problem.tokens_each;
+  return clamped(problem.q_starts[request], 0, problem.q.tokens);
+}
+
+// Whatever the device arrays hold, the result stays inside q and the page table.
+THRUD_SHARED Request load_request(const AttentionProblem& problem, int index) {
+  const int length = problem.seq_lens[index];
+  const int first = first_token_of(problem, index);
+  const int tokens = greater(first_token_of(problem, index + 1) - first, 0);
+  const bool causal =
+      problem.causal_flags == nullptr ? problem.causal : problem.causal_flags[index] != 0;
+  const bool broken = length < 0 || length > problem.max_length ||
+                      (problem.tree_mask != nullptr && tokens > kMaxTreeTokens);
+  return {index, first, tokens, broken ? 0 : length, causal, broken};
+}
+
+struct Range {
+  int begin;
+  int end;
+
+  [[nodiscard]] THRUD_SHARED int size() const { return end - begin; }
+};
+
+// Positions in [begin, end), less the step's tokens whose bits are set in `hidden`.
+struct Visible {
+  int begin;
+  int end;
+  uint64_t hidden;
+
+  [[nodiscard]] THRUD_SHARED bool contains(int position, int step_start) const {
+    const auto step = static_cast<uint32_t>(position - step_start);
+    return position >= begin && position < end &&
+           (step >= kMaxTreeTokens || (hidden >> step & 1) == 0);
+  }
+};
+
+// A tree node's place for the window is its depth: the step's tokens that it sees, itself aside.
+THRUD_SHARED int tree_depth(const AttentionProblem& problem, const Request& request, int token) {
+  const uint64_t step = ~uint64_t{0} >> (kMaxTreeTokens - request.tokens);
+  const auto bits = static_cast<uint64_t>(problem.tree_mask[request.first_token + token]);
+  return greater(count_ones(bits & step) - 1, 0);
+}
+
+THRUD_SHARED Visible visible_to_node(const AttentionProblem& problem, const Request& request,
+                                     int token) {
+  auto shown = static_cast<uint64_t>(problem.tree_mask[request.first_token + token]);
+  const int depth = tree_depth(problem, request, token);
+  if (problem.window < request.tokens) {
+    for (int other = 0; other < request.tokens; ++other) {
+      const int behind = depth - tree_depth(problem, request, other);
+      if (behind >= problem.window || (!request.causal && -behind >= problem.window)) {
+        shown &= ~(uint64_t{1} << other);
+      }
+    }
+  }
+  const int start = request.step_start();
+  return {greater(lesser(start + depth - problem.window + 1, start), 0), request.length, ~shown};
+}
+
+// The positions that tokens [first, last] of a request see between them: exactly, without a tree,
+// and at most, with one.
+THRUD_SHARED Range reach(const AttentionProblem& problem, const Request& request, int first,
+                         int last) {
+  const int start = request.step_start();
+  if (start + last < 0 || request.broken) return {0, 0};
+  if (problem.tree_mask != nullptr) {
+    return {greater(start - problem.window + 1, 0), request.length};
+  }
+  const int ahead = request.causal ? 1 : problem.window;
+  return {greater(start + first - problem.window + 1, 0),
+          lesser(start + last + ahead, request.length)};
+}
+
+// What one token of a request sees.
+THRUD_SHARED Visible visible_to(const AttentionProblem& problem, const Request& request,
+                                int token) {
+  const Range range = reach(problem, request, token, token);
+  if (problem.tree_mask == nullptr || range.size() == 0) return {range.begin, range.end, 0};
+  return visible_to_node(problem, request, token);
+}
+
+}  // namespace thrud

@@ -1,0 +1,35 @@
+// The CPU kernels. The caller has checked every argument, lengths, page ids and slots included.
+#pragma once
+
+#include "core/problem.h"
+
+namespace thrud::cpu {
+
+enum class InstructionSet : int32_t { kPortable, kAvx2, kAvx512 };
+
+// Whether this build has the set's kernels and this processor runs them.
+bool supports(InstructionSet set);
+
+struct Options {
+  InstructionSet set;
+  int threads;  // At least 1.
+};
+
+// OpenMP's thread count.
+int default_threads();
+
+// Never less for more requests or tokens.
+int64_t attention_workspace_bytes(const AttentionShape& shape, const Options& options);
+void attention(const AttentionProblem& problem, void* workspace, const Options& options);
+
+void append(const SlotProblem& problem, const Options& options);
+void read(const SlotProblem& problem, const Options& options);
+void merge(const MergeProblem& problem, const Options& options);
+void add_sums(const SumsProblem& problem, const Options& options);
+void plain_read(const void* data, int64_t bytes, const Options& options);
+
+// `sums` is SumsProblem's array. It is finite, and both counts are positive.
+void fit_calibration(const double* sums, int kv_heads, int head_dim, int64_t key_count,
+                     int64_t query_count, float* offset, float* gain);
+
+}  // namespace thrud::cpu
