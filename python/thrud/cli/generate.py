@@ -1,0 +1,56 @@
+"""`thrud generate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model's name, or a folder.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="The prompt. Without it, or as -, standard input is read.")
+    ] = None,
+    *,
+    prompt_file: Annotated[
+        Path | None, typer.Option("--prompt-file", "-f", help="Read the prompt from this file.")
+    ] = None,
+    kv: Annotated[str, typer.Option(help="The cache format: fp6, fp8, bf16 or fp16.")] = "fp6",
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
+    chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
+    ] = None,
+) -> None:
+    """Answer a prompt with a transformers model whose KV cache is Thrud's."""
+    from thrud.generate import read_prompt, stream_reply
+
+    report = stream_reply(
+        model,
+        read_prompt(prompt, prompt_file),
+        write=lambda text: print(text, end="", flush=True),
+        format=kv,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        chat=chat,
+        device=device,
+    )
+    print(flush=True)
+    speed = f"first after {report.first_token_seconds:.2f} s"
+    if report.tokens_per_second is not None:
+        speed += f", then {report.tokens_per_second:.1f} tokens/s"
+    print(
+        f"\ntokens  {report.prompt_tokens} in, {report.new_tokens} out; {speed}\n"
+        f"kernel  {report.kernel}\n"
+        f"cache   {_size(report.cache_bytes)} in {report.format}, "
+        f"{report.cache_bytes / report.bf16_bytes:.0%} of bf16's {_size(report.bf16_bytes)}",
+        file=sys.stderr,
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"

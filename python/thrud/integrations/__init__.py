@@ -1,0 +1,1 @@
+"""Thrud inside inference engines. Each integration imports its engine only when it is used."""
