@@ -24,8 +24,7 @@ extern "C" {
 #define THRUD_API __attribute__((visibility("default")))
 
 /* thrud_cache cache = THRUD_INIT(thrud_cache); */
-#define THRUD_INIT(type) \
-  { .struct_size = sizeof(type) }
+#define THRUD_INIT(type) {.struct_size = sizeof(type)}
 
 /* ---- Status ---------------------------------------------------------------------------------- */
 

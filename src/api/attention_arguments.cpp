@@ -1,0 +1,100 @@
+#include <cmath>
+
+#include "api/arguments.h"
+
+namespace thrud::api {
+namespace {
+
+constexpr int kMaxRequests = 1 << 16;
+
+void check_requests(int requests, const char* name) {
+  require(requests >= 0 && requests <= kMaxRequests, name, " is ", requests, " but must be 0 to ",
+          kMaxRequests);
+}
+
+void add_requests(const thrud_attention_args& args, AttentionProblem& problem) {
+  check_requests(args.requests, "requests");
+  require(args.max_pages >= 0, "max_pages is negative (", args.max_pages, ")");
+  require(args.page_table_stride >= 0 && args.page_table_stride <= INT32_MAX,
+          "page_table_stride is ", args.page_table_stride, " but must be 0 to ", INT32_MAX);
+  require(args.max_q_len >= 0, "max_q_len is negative (", args.max_q_len, ")");
+  problem.requests = args.requests;
+  problem.page_table =
+      checked_array(args.page_table, args.requests > 0 && args.max_pages > 0, "page_table");
+  problem.page_table_stride = args.page_table_stride != 0 ? args.page_table_stride : args.max_pages;
+  problem.max_length = static_cast<int32_t>(
+      std::min<int64_t>(int64_t{args.max_pages} * problem.cache.page_size, kMaxLength));
+  problem.seq_lens = checked_array(args.seq_lens, args.requests > 0, "seq_lens");
+  problem.q_starts = checked_array(args.q_starts, false, "q_starts");
+  if (args.q_starts != nullptr || args.requests == 0) return;
+
+  require(problem.q.tokens % args.requests == 0, "q has ", problem.q.tokens, " tokens, which ",
+          args.requests, " requests cannot share equally; pass q_starts");
+  problem.tokens_each = problem.q.tokens / args.requests;
+  require(args.tree_mask == nullptr || problem.tokens_each <= kMaxTreeTokens,
+          "tree_mask covers at most ", kMaxTreeTokens, " tokens a request, not ",
+          problem.tokens_each);
+}
+
+void add_options(const thrud_attention_args& args, AttentionProblem& problem) {
+  require(std::isfinite(args.scale), "scale is ", args.scale, " but must be finite");
+  require(std::isfinite(args.softcap) && args.softcap >= 0, "softcap is ", args.softcap,
+          " but must be finite and not negative");
+  require(args.window >= 0, "window is negative (", args.window, ")");
+  problem.scale =
+      args.scale != 0 ? args.scale : 1 / std::sqrt(static_cast<float>(problem.cache.head_dim));
+  problem.softcap = args.softcap;
+  problem.window = args.window == 0 ? kMaxLength : std::min(args.window, kMaxLength);
+  problem.causal = args.non_causal == 0;
+  problem.causal_flags = args.causal;
+  problem.sinks = checked_array(args.sinks, false, "sinks");
+  problem.tree_mask = checked_array(args.tree_mask, false, "tree_mask");
+  problem.batch_invariant = args.batch_invariant != 0;
+}
+
+}  // namespace
+
+AttentionProblem checked_attention(const thrud_attention_args& args) {
+  AttentionProblem problem{};
+  problem.cache = checked_cache(args.cache);
+  problem.q = checked_tensor(args.q, "q");
+  require(problem.q.dim == problem.cache.head_dim, "q has head_dim ", problem.q.dim,
+          " but the cache has ", problem.cache.head_dim);
+  check_group(problem.q.heads, problem.cache.kv_heads);
+  problem.group = problem.q.heads / problem.cache.kv_heads;
+  add_requests(args, problem);
+  add_options(args, problem);
+  return problem;
+}
+
+void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& problem) {
+  problem.out = checked_tensor(args.out, "out");
+  check_shape(problem.out, "out", problem.q.tokens, problem.q.heads, problem.q.dim);
+  require(problem.q.tokens == 0 || problem.out.data != problem.q.data,
+          "out must not be the same memory as q");
+  problem.lse = checked_array(args.lse, false, "lse");
+}
+
+AttentionShape checked_attention_shape(const thrud_attention_shape* shape) {
+  const thrud_attention_shape given = read_struct(shape, "shape");
+  const Format format = checked_format(given.format);
+  check_heads(given.kv_heads, given.head_dim);
+  check_group(given.q_heads, given.kv_heads);
+  check_requests(given.max_requests, "max_requests");
+  require(given.max_tokens >= 0 && given.max_tokens < (1 << 30) / given.q_heads, "max_tokens is ",
+          given.max_tokens, "; times q_heads it must be 0 to under 2^30");
+  return {format,
+          given.q_heads,
+          given.kv_heads,
+          given.head_dim,
+          given.max_requests,
+          static_cast<int32_t>(given.max_tokens),
+          given.batch_invariant != 0};
+}
+
+AttentionShape shape_of(const AttentionProblem& problem) {
+  return {problem.cache.format, problem.q.heads,  problem.cache.kv_heads, problem.cache.head_dim,
+          problem.requests,     problem.q.tokens, problem.batch_invariant};
+}
+
+}  // namespace thrud::api

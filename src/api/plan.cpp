@@ -1,0 +1,128 @@
+#include "api/plan.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "core/error.h"
+
+namespace thrud::api {
+namespace {
+
+// A step of the main loop costs about as much as this many more rows: unpacking and barriers.
+constexpr int kTileOverheadRows = 32;
+
+// The long-chunk kernel does not split the context, so it takes only requests that fill most of
+// the GPU by their rows alone.
+constexpr int kChunkRowsPerSm = 90;
+
+// What a batch-invariant request may spread over, for each multiprocessor.
+constexpr int kInvariantPiecesPerSm = 2;
+constexpr int kInvariantRowsPerSm = 64;
+
+platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, int rows) {
+  const int widest = std::min(gpu.platform.widest_tile, gpu.wgmma ? INT_MAX : kWidestMmaSyncTile);
+  // Tiles give the same bits only if they have the same back end.
+  const int narrowest = shape.batch_invariant && gpu.wgmma ? kNarrowestWgmmaTile : 0;
+  if (rows > widest || rows < narrowest) return {0, 0};
+  return platform::occupancy(gpu.platform, {shape.format, shape.head_dim, rows});
+}
+
+int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
+  int best = 0;
+  int64_t best_cost = INT64_MAX;
+  for (const int tile : kRowTiles) {
+    const int64_t cost = int64_t{ceil_div(rows, tile)} * (tile + kTileOverheadRows);
+    if (cost < best_cost && occupancy_of(gpu, shape, tile).blocks_per_sm > 0) {
+      best = tile;
+      best_cost = cost;
+    }
+  }
+  if (best == 0) {
+    fail(Fault::kUnsupported, "this GPU has too little shared memory (",
+         gpu.platform.shared_per_block, " bytes a block) for ", format_info(shape.format).name,
+         " at head_dim ", shape.head_dim);
+  }
+  return best;
+}
+
+TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
+  const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
+  const platform::Tuning& tuning = gpu.platform.tuning;
+  const Schedule schedule{
+      .workers = gpu.sm_count * occupancy.blocks_per_sm,
+      .row_tile = tile,
+      .min_rows = 1,
+      .max_rows = INT_MAX,
+      .lead = tuning.lead,
+      .sparse_workers = gpu.sm_count,
+      .sparse_run = tuning.sparse_run * ceil_div(tile, 16),
+      .max_pieces = std::max(kInvariantPiecesPerSm * gpu.sm_count / shape.kv_heads, 1),
+      .max_partial_rows = kInvariantRowsPerSm * gpu.sm_count};
+  return {schedule, occupancy.stages, false};
+}
+
+// The tokens of the longest request, and a guess at those of the others.
+struct Guess {
+  int longest;
+  int others;
+};
+
+Guess guess_tokens(const AttentionShape& shape, bool equal_requests, int max_q_len) {
+  const int requests = std::max(shape.requests, 1);
+  const int mean = std::max(ceil_div(shape.tokens, requests), 1);
+  if (equal_requests) return {mean, mean};
+  const int longest =
+      std::max(max_q_len > 0 ? std::min(max_q_len, shape.tokens) : shape.tokens - requests + 1, 1);
+  if (requests == 1 || longest <= mean) return {longest, longest};
+  return {longest, std::max(ceil_div(shape.tokens - longest, requests - 1), 1)};
+}
+
+}  // namespace
+
+Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requests,
+                    int max_q_len) {
+  const int group = shape.q_heads / shape.kv_heads;
+  const Guess guess = guess_tokens(shape, equal_requests, max_q_len);
+  Plan plan{};
+
+  // A batch-invariant request must reach the same kernel whatever the hint.
+  const int chunk_rows = std::max(kChunkRowsPerSm * gpu.sm_count / shape.kv_heads, kChunkRows);
+  const int most_tokens = shape.batch_invariant && !equal_requests ? shape.tokens : guess.longest;
+  if (gpu.wgmma && gpu.platform.widest_tile > kWidestMmaSyncTile && kHasChunkKernel &&
+      most_tokens * group >= chunk_rows) {
+    plan.chunk_min_rows = chunk_rows;
+    if (equal_requests) return plan;
+  }
+
+  // Beside a prompt, decode rows get a tile of their own size.
+  const int wide = cheapest_tile(gpu, shape, guess.longest * group);
+  if (guess.longest * group > wide && guess.others < guess.longest) {
+    const int rows = guess.others * group <= kWidestMmaSyncTile ? guess.others * group : group;
+    const int narrow = cheapest_tile(gpu, shape, rows);
+    if (narrow < wide) {
+      plan.tiles[plan.tile_count] = launch_of(gpu, shape, narrow);
+      plan.tiles[plan.tile_count++].schedule.max_rows = narrow;
+    }
+  }
+  TileLaunch rest = launch_of(gpu, shape, wide);
+  if (plan.tile_count > 0) rest.schedule.min_rows = plan.tiles[0].schedule.max_rows + 1;
+  if (plan.chunk_min_rows > 0) rest.schedule.max_rows = plan.chunk_min_rows - 1;
+  plan.tiles[plan.tile_count++] = rest;
+  plan.tiles[0].clears_unowned_rows = !equal_requests || shape.requests == 0;
+  return plan;
+}
+
+int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
+  int64_t rows = 0;
+  for (const int tile : kRowTiles) {
+    if (occupancy_of(gpu, shape, tile).blocks_per_sm == 0) continue;
+    rows = std::max(rows, partial_rows(launch_of(gpu, shape, tile).schedule, shape));
+  }
+  if (rows > INT_MAX) {
+    fail(Fault::kUnsupported, "a batch-invariant call of ", shape.requests,
+         " requests would need over 2^31 rows of workspace");
+  }
+  return rows * partial_row_bytes(shape.head_dim);
+}
+
+}  // namespace thrud::api

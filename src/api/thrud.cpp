@@ -1,0 +1,219 @@
+// The exported functions. Each checks its arguments, runs, and turns any failure into a status.
+#include "thrud/thrud.h"
+
+#include <cmath>
+#include <cstdio>
+
+#include "api/arguments.h"
+#include "api/device.h"
+#include "api/host_checks.h"
+#include "cpu/cpu.h"
+#include "reference/attention.h"
+
+using namespace thrud;       // NOLINT(google-build-using-namespace): C functions have no namespace.
+using namespace thrud::api;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+static_assert(static_cast<int>(Fault::kInvalid) == THRUD_INVALID_ARGUMENT &&
+              static_cast<int>(Fault::kInternal) == THRUD_INTERNAL_ERROR);
+static_assert(static_cast<int>(Format::kFp6) == THRUD_FORMAT_FP6 &&
+              static_cast<int>(Dtype::kFp32) == THRUD_DTYPE_FP32);
+
+constexpr size_t kMessageBytes = 512;
+thread_local char last_error[kMessageBytes];
+
+template <class Body>
+thrud_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return THRUD_OK;
+  } catch (const std::exception& failure) {
+    (void)std::snprintf(last_error, kMessageBytes, "%s", failure.what());
+    const auto* error = dynamic_cast<const Error*>(&failure);
+    return error != nullptr ? static_cast<thrud_status>(error->fault()) : THRUD_INTERNAL_ERROR;
+  }
+}
+
+std::unique_ptr<Device> open_device(const thrud_context& context) {
+  if (context.device_type == THRUD_DEVICE_CPU) return open_cpu(context);
+  require(context.device_type == THRUD_DEVICE_CUDA, "context.device_type is ", context.device_type,
+          ", which is neither the CPU (0) nor CUDA (1)");
+  return open_cuda(context);
+}
+
+std::unique_ptr<Device> open_device(const thrud_context* context) {
+  return open_device(read_struct(context, "context"));
+}
+
+bool is_format(thrud_format format) { return format >= 0 && format < kFormatCount; }
+
+void check_workspace(const thrud_context& context, int64_t needed) {
+  const int64_t given = context.workspace == nullptr ? 0 : context.workspace_bytes;
+  if (given < needed) {
+    fail(Fault::kWorkspace, "the workspace has ", given, " bytes but this call needs ", needed);
+  }
+  check_alignment(context.workspace, 16, "workspace");
+}
+
+thrud_calibration_sums checked_sums(const thrud_calibration_sums* sums) {
+  const thrud_calibration_sums given = read_struct(sums, "sums");
+  check_heads(given.kv_heads, given.head_dim);
+  checked_array(given.sums, true, "sums.sums");
+  require(given.key_count >= 0 && given.query_count >= 0, "sums has a negative count");
+  return given;
+}
+
+}  // namespace
+
+const char* thrud_last_error(void) { return last_error; }
+
+const char* thrud_version(void) { return THRUD_VERSION; }
+
+const char* thrud_cuda_architectures(void) { return THRUD_CUDA_ARCHITECTURES; }
+
+thrud_status thrud_check_context(const thrud_context* context) {
+  return guarded([&] { open_device(context); });
+}
+
+int32_t thrud_format_count(void) { return kFormatCount; }
+
+const char* thrud_format_name(thrud_format format) {
+  return is_format(format) ? format_info(static_cast<Format>(format)).name : nullptr;
+}
+
+int32_t thrud_format_is_packed(thrud_format format) {
+  return is_format(format) && format_info(static_cast<Format>(format)).packed ? 1 : 0;
+}
+
+thrud_status thrud_page_bytes(thrud_format format, int32_t page_size, int32_t kv_heads,
+                              int32_t head_dim, int64_t* bytes) {
+  return guarded([&] {
+    *checked_array(bytes, true, "bytes") =
+        page_bytes(checked_format(format), page_size, kv_heads, head_dim);
+  });
+}
+
+thrud_status thrud_cache_bind(thrud_cache* cache, void* data, int64_t page_stride) {
+  return guarded([&] { bind_cache(cache, data, page_stride); });
+}
+
+thrud_status thrud_append(const thrud_context* context, const thrud_cache* cache,
+                          const thrud_tensor* k, const thrud_tensor* v, const int64_t* slots) {
+  return guarded([&] {
+    const SlotProblem problem = checked_slot_problem(checked_cache(cache), k, v, slots);
+    const auto device = open_device(context);
+    device->check_append(problem);
+    if (problem.k.tokens > 0) device->append(problem);
+  });
+}
+
+thrud_status thrud_read(const thrud_context* context, const thrud_cache* cache,
+                        const int64_t* slots, const thrud_tensor* k, const thrud_tensor* v) {
+  return guarded([&] {
+    const SlotProblem problem = checked_slot_problem(checked_cache(cache), k, v, slots);
+    const auto device = open_device(context);
+    if (problem.k.tokens > 0) device->read(problem);
+  });
+}
+
+thrud_status thrud_attention(const thrud_context* context, const thrud_attention_args* args) {
+  return guarded([&] {
+    const thrud_context where = read_struct(context, "context");
+    const thrud_attention_args given = read_struct(args, "args");
+    AttentionProblem problem = checked_attention(given);
+    add_checked_outputs(given, problem);
+
+    const auto device = open_device(where);
+    SlotProblem appended{};
+    if (given.k != nullptr || given.v != nullptr || given.slots != nullptr) {
+      require(given.k != nullptr && given.v != nullptr, "k, v and slots must be given together");
+      appended = checked_slot_problem(problem.cache, given.k, given.v, given.slots);
+      device->check_append(appended);
+    }
+    device->check_attention(problem);
+    check_workspace(where, device->workspace_bytes(shape_of(problem)));
+
+    if (appended.k.tokens > 0) device->append(appended);
+    if (problem.q.tokens > 0) device->attention(problem, given.max_q_len);
+  });
+}
+
+thrud_status thrud_attention_workspace_size(const thrud_context* context,
+                                            const thrud_attention_shape* shape, int64_t* bytes) {
+  return guarded([&] {
+    const AttentionShape checked = checked_attention_shape(shape);
+    *checked_array(bytes, true, "bytes") = open_device(context)->workspace_bytes(checked);
+  });
+}
+
+thrud_status thrud_attention_kernel_name(const thrud_context* context,
+                                         const thrud_attention_shape* shape, char* name,
+                                         int64_t capacity) {
+  return guarded([&] {
+    const AttentionShape checked = checked_attention_shape(shape);
+    const std::string text = open_device(context)->kernel_name(checked);
+    require(capacity > static_cast<int64_t>(text.size()), "capacity is ", capacity,
+            " but the name takes ", text.size() + 1, " bytes");
+    std::memcpy(checked_array(name, true, "name"), text.c_str(), text.size() + 1);
+  });
+}
+
+thrud_status thrud_attention_reference(const thrud_attention_args* args, double* out, double* lse) {
+  return guarded([&] {
+    const thrud_attention_args given = read_struct(args, "args");
+    require(given.k == nullptr && given.v == nullptr && given.slots == nullptr,
+            "the reference does not append: k, v and slots must be null");
+    const AttentionProblem problem = checked_attention(given);
+    check_requests(problem);
+    reference::attention(problem, checked_array(out, problem.q.tokens > 0, "out"),
+                         checked_array(lse, false, "lse"));
+  });
+}
+
+thrud_status thrud_merge(const thrud_context* context, const thrud_merge_args* args) {
+  return guarded([&] {
+    const MergeProblem problem = checked_merge(args);
+    const auto device = open_device(context);
+    if (problem.out.tokens > 0) device->merge(problem);
+  });
+}
+
+thrud_status thrud_calibration_add(const thrud_context* context, thrud_calibration_sums* sums,
+                                   const thrud_tensor* q, const thrud_tensor* k) {
+  return guarded([&] {
+    const thrud_calibration_sums given = checked_sums(sums);
+    const SumsProblem problem{checked_tensor(q, "q"), checked_tensor(k, "k"), given.sums};
+    check_shape(problem.k, "k", problem.k.tokens, given.kv_heads, given.head_dim);
+    check_shape(problem.q, "q", problem.q.tokens, problem.q.heads, given.head_dim);
+    check_group(problem.q.heads, given.kv_heads);
+    open_device(context)->add_sums(problem);
+    sums->key_count += problem.k.tokens;
+    sums->query_count += int64_t{problem.q.tokens} * (problem.q.heads / given.kv_heads);
+  });
+}
+
+thrud_status thrud_calibration_fit(const thrud_calibration_sums* sums, float* offset, float* gain) {
+  return guarded([&] {
+    const thrud_calibration_sums given = checked_sums(sums);
+    require(given.key_count >= 2 && given.query_count >= 1,
+            "a calibration needs at least 2 tokens of k and 1 of q, but has ", given.key_count,
+            " and ", given.query_count);
+    const int64_t count = int64_t{3} * given.kv_heads * given.head_dim;
+    require(std::all_of(given.sums, given.sums + count, [](double x) { return std::isfinite(x); }),
+            "the calibration samples hold NaN or infinity; q and k must be finite");
+    cpu::fit_calibration(given.sums, given.kv_heads, given.head_dim, given.key_count,
+                         given.query_count, checked_array(offset, true, "offset"),
+                         checked_array(gain, true, "gain"));
+  });
+}
+
+thrud_status thrud_plain_read(const thrud_context* context, const void* data, int64_t bytes) {
+  return guarded([&] {
+    require(bytes >= 0 && bytes % 16 == 0, "bytes is ", bytes, " but must be a multiple of 16");
+    require(data != nullptr || bytes == 0, "data is null");
+    check_alignment(data, 16, "data");
+    const auto device = open_device(context);
+    if (bytes > 0) device->plain_read(data, bytes);
+  });
+}
