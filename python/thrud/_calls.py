@@ -1,0 +1,197 @@
+"""One function for each C call that launches work: tensors in, results written in place.
+
+Eager code calls these directly. Compiled code reaches them through the operators of `_operators`.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thrud import _native
+from thrud._arguments import Arguments, sizing_context
+from thrud._native import INT32_MAX
+
+_FLOAT32 = torch.finfo(torch.float32)
+_FLOAT32_TINY, _FLOAT32_MAX = _FLOAT32.tiny, _FLOAT32.max
+
+_workspace_size = functools.lru_cache(maxsize=4096)(_native.workspace_size)
+
+
+class Pages:
+    """A cache's checked tensors, and the C struct that points into them.
+
+    `memory` is either bytes in Thrud's own layout, or an engine's keys, with its values in
+    `v_memory`.
+    """
+
+    def __init__(
+        self,
+        memory: Tensor,
+        v_memory: Tensor | None,
+        k_scale: Tensor | None,
+        v_scale: Tensor | None,
+        key_offset: Tensor | None,
+        key_gain: Tensor | None,
+        format_id: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+    ) -> None:
+        shape = page_size, kv_heads, head_dim
+        self.operands = memory, v_memory, k_scale, v_scale, key_offset, key_gain, format_id, *shape
+        self.device = memory.device
+        self.format_id, self.kv_heads, self.head_dim = format_id, kv_heads, head_dim
+        self.struct = cache = _native.new_cache(format_id, len(memory), *shape)
+        if v_memory is None:
+            _native.bind_cache(cache, memory.data_ptr(), memory.stride(0) if len(memory) > 1 else 0)
+        else:
+            cache.k, cache.v = memory.data_ptr(), v_memory.data_ptr()
+            cache.k_page_stride, cache.k_token_stride, cache.k_head_stride = byte_strides(memory)
+            cache.v_page_stride, cache.v_token_stride, cache.v_head_stride = byte_strides(v_memory)
+        if k_scale is not None:
+            cache.k_scale, cache.k_scale_per_head = k_scale.data_ptr(), k_scale.numel() > 1
+        if v_scale is not None:
+            cache.v_scale, cache.v_scale_per_head = v_scale.data_ptr(), v_scale.numel() > 1
+        if key_offset is not None and key_gain is not None:
+            cache.key_offset, cache.key_gain = key_offset.data_ptr(), key_gain.data_ptr()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pages, self.operands  # A copy needs a struct that points to its own tensors.
+
+
+def byte_strides(side: Tensor) -> list[int]:
+    """The outer strides of K or V. An axis of length 1 may have any stride, so it gets a row's."""
+    *outer, row = side.shape
+    strides = (side.stride(axis) if size > 1 else row for axis, size in enumerate(outer))
+    return [stride * side.element_size() for stride in strides]
+
+
+def append(pages: Pages, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    call = Arguments(pages.device)
+    _native.append(call.context(), pages.struct, *_step(call, k, v, slots))
+
+
+def read(pages: Pages, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    call = Arguments(pages.device)
+    address = call.array("slots", slots, torch.int64, k.shape[:1], "tokens")
+    _native.read(call.context(), pages.struct, address, call.rows("k", k), call.rows("v", v))
+
+
+def _step(
+    call: Arguments, k: Tensor, v: Tensor, slots: Tensor
+) -> tuple[_native.Fields, _native.Fields, int]:
+    keys, values = call.rows("k", k), call.rows("v", v)
+    return keys, values, call.array("slots", slots, torch.int64, keys[3:4], "tokens")
+
+
+def attention(
+    pages: Pages,
+    q: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    q_starts: Tensor | None,
+    max_q_len: int | None,
+    k: Tensor | None,
+    v: Tensor | None,
+    slots: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    causal_flags: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    tree_mask: Tensor | None,
+    batch_invariant: bool,
+    out: Tensor,
+    lse: Tensor | None,
+    workspace: Tensor | None,
+    reference: bool = False,
+) -> None:
+    """With `reference`, everything is on the CPU, and `out` and `lse` are contiguous float64."""
+    device = pages.device
+    call = Arguments(device)
+    queries = call.rows("q", q)
+    _, _, _, tokens, q_heads, _, _, _ = queries
+    if scale is None:
+        scale = 0.0
+    elif not _FLOAT32_TINY <= abs(scale) <= _FLOAT32_MAX:
+        if not abs(scale) < _FLOAT32_TINY:
+            raise ValueError(f"scale is {scale}, but must be a finite float32")
+        q, scale = q * 0, 0.0  # To C a scale of 0 means the default, so q makes the logits 0.
+        queries = call.rows("q", q)
+    if softcap and not _FLOAT32_TINY <= softcap <= _FLOAT32_MAX:
+        raise ValueError(f"softcap is {softcap}, but must be a positive float32, or None")
+    if window is not None and _count("window", window) < 1:
+        raise ValueError(f"window is {window}, but must be at least 1, or None")
+
+    requests, table, table_stride, max_pages = call.page_table(page_table)
+    lengths = call.array("seq_lens", seq_lens, torch.int32, (requests,), "requests")
+    starts = flags = sink_logits = tree = 0
+    if q_starts is not None:
+        starts = call.array("q_starts", q_starts, torch.int32, (requests + 1,), "requests + 1")
+    if causal_flags is not None:
+        if causal_flags.dtype is not torch.bool:
+            causal_flags = causal_flags != 0
+        flags = call.array("causal", causal_flags, torch.bool, (requests,), "requests")
+    if sinks is not None:
+        sink_logits = call.array("sinks", sinks, torch.float32, (q_heads,), "q_heads")
+    if tree_mask is not None:
+        tree = call.array("tree_mask", tree_mask, torch.int64, (tokens,), "tokens")
+
+    step = None
+    if k is not None and v is not None and slots is not None:
+        step = _step(call, k, v, slots)
+    elif k is not None or v is not None or slots is not None:
+        raise ValueError("k, v and slots go together: give all three to append, or none")
+
+    if workspace is None and not reference:
+        # torch's allocator makes this safe on any stream, in any thread and in a graph.
+        sizes = q_heads, pages.kv_heads, pages.head_dim, requests, tokens
+        size = _workspace_size(sizing_context(device), pages.format_id, batch_invariant, *sizes)
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        context = call.context(workspace.data_ptr(), size)
+    elif workspace is not None:
+        context = call.context(*call.scratch("workspace", workspace))
+    else:
+        context = call.context()
+
+    hint = 0 if max_q_len is None else _count("max_q_len", max_q_len)
+    span = 0 if window is None else _count("window", window)
+    _native.attention(
+        context,
+        pages.struct,
+        queries,
+        queries if reference else call.rows("out", out, True),
+        0 if lse is None else lse.data_ptr(),
+        requests,
+        (table, table_stride, max_pages, hint, lengths, starts),
+        step,
+        (scale, softcap or 0.0, not causal, span, flags, sink_logits, tree, batch_invariant),
+        out.data_ptr() if reference else None,
+    )
+
+
+def _count(name: str, value: int) -> int:
+    """A number of tokens, for which anything past 32 bits means the same: all of them."""
+    if not hasattr(value, "__index__") or isinstance(value, Tensor):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    return 0 if value < 0 else value if value < INT32_MAX else INT32_MAX
+
+
+def merge(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor
+) -> None:
+    call = Arguments(out.device, "out_a")
+    rows_a, rows_b = call.rows("out_a", out_a), call.rows("out_b", out_b)
+    if out_b.shape != out_a.shape:
+        raise ValueError(f"out_b has shape {list(out_b.shape)}, but out_a {list(out_a.shape)}")
+    at_a = call.array("lse_a", lse_a, torch.float32, lse.shape, "tokens, heads")
+    at_b = call.array("lse_b", lse_b, torch.float32, lse.shape, "tokens, heads")
+    _native.merge(call.context(), rows_a, at_a, rows_b, at_b, call.rows("out", out), lse.data_ptr())
+
+
+def plain_read(data: Tensor) -> None:
+    call = Arguments(data.device)
+    _native.plain_read(call.context(), *call.scratch("data", data))
