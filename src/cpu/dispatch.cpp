@@ -1,0 +1,58 @@
+// The choice of instruction set.
+#include <omp.h>
+
+#include "cpu/kernels.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace thrud::cpu {
+
+#ifdef __x86_64__
+
+namespace {
+
+// Older compilers' __builtin_cpu_supports does not know F16C.
+bool has_f16c() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+
+InstructionSet detect_best_set() {
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c()) {
+    return InstructionSet::kPortable;
+  }
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512vnni");
+  return avx512 ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
+}
+
+}  // namespace
+
+bool supports(InstructionSet set) {
+  static const InstructionSet best = detect_best_set();
+  return set <= best;
+}
+
+const Kernels& kernels_for(InstructionSet set) {
+  if (set == InstructionSet::kAvx512) return avx512_kernels();
+  return set == InstructionSet::kAvx2 ? avx2_kernels() : portable_kernels();
+}
+
+#else
+
+bool supports(InstructionSet set) { return set == InstructionSet::kPortable; }
+
+const Kernels& kernels_for(InstructionSet /*set*/) { return portable_kernels(); }
+
+#endif
+
+int default_threads() { return omp_get_max_threads(); }
+
+}  // namespace thrud::cpu

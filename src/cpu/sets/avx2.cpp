@@ -1,0 +1,98 @@
+// AVX2 with FMA and F16C. portable.cpp says what each operation does.
+#include "cpu/kernels.h"
+
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+THRUD_BEGIN_TARGET("avx2,fma,f16c")
+
+#define THRUD_SET avx2
+#define THRUD_VECTOR_BYTES 32
+#include "cpu/vector/types.h"
+
+namespace thrud::cpu::avx2 {
+
+struct Isa {
+  static constexpr int kProductRows = 4;
+  static constexpr int kProductVectors = 2;
+
+  static Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+
+  static Ints multiply_add(Ints a, Ints b, Ints sum) {
+    return sum + as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
+  }
+
+  static bool any_greater(Floats a, Floats b) { return _mm256_movemask_ps(as<Floats>(a > b)) != 0; }
+
+  static Ints round(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
+
+  static Shorts narrow(Ints a, Ints b) {
+    return as<Shorts>(swap_middle_quarters(_mm256_packs_epi32(raw(a), raw(b))));
+  }
+
+  static Several<Floats, 2> split_fp16(Words pairs) {
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m256i sorted = swap_middle_quarters(look_up(raw(pairs), twice(order)));
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)),
+            _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1))};
+  }
+
+  static Several<Words, 4> load_columns(const uint8_t* rows, int64_t stride) {
+    __m256i row[4];
+    THRUD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      row[i] = _mm256_setr_m128i(load<__m128i>(rows + i * stride),
+                                 load<__m128i>(rows + (i + 4) * stride));
+    }
+    const __m256i low01 = _mm256_unpacklo_epi32(row[0], row[1]);
+    const __m256i low23 = _mm256_unpacklo_epi32(row[2], row[3]);
+    const __m256i high01 = _mm256_unpackhi_epi32(row[0], row[1]);
+    const __m256i high23 = _mm256_unpackhi_epi32(row[2], row[3]);
+    return {as<Words>(_mm256_unpacklo_epi64(low01, low23)),
+            as<Words>(_mm256_unpackhi_epi64(low01, low23)),
+            as<Words>(_mm256_unpacklo_epi64(high01, high23)),
+            as<Words>(_mm256_unpackhi_epi64(high01, high23))};
+  }
+
+  static Several<Words, 4> load_columns(const uint8_t* rows) { return load_columns(rows, 16); }
+
+  static Words load_row_pair(const uint8_t* rows) {
+    const __m128i order = _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
+    return as<Words>(look_up(swap_middle_quarters(load<__m256i>(rows)), twice(order)));
+  }
+
+  static Bytes repeat_byte(Words x, int byte) {
+    const __m128i lows = _mm_setr_epi8(0, 0, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10, 12, 12, 14, 14);
+    return as<Bytes>(look_up(raw(x), raw(as<Bytes>(twice(lows)) + static_cast<int8_t>(byte))));
+  }
+
+  static Bytes decode_e2m3(Bytes nibbles, Bytes lows, Bytes signs, Bytes bit) {
+    const auto even = as<Bytes>(twice(load<__m128i>(kE2m3Eighths[0])));
+    const auto odd = as<Bytes>(twice(load<__m128i>(kE2m3Eighths[1])));
+    const auto step = as<Bytes>(look_up(raw(odd - even), raw(nibbles)));
+    const Bytes magnitude =
+        as<Bytes>(look_up(raw(even), raw(nibbles))) + (step & ((lows & bit) == bit));
+    const Bytes negative = (signs & bit) == bit;
+    return (magnitude ^ negative) - negative;
+  }
+
+ private:
+  template <class Vector>
+  static __m256i raw(Vector x) {
+    return as<__m256i>(x);
+  }
+  static __m256i twice(__m128i x) { return _mm256_setr_m128i(x, x); }
+  static __m256i look_up(__m256i table, __m256i index) { return _mm256_shuffle_epi8(table, index); }
+  static __m256i swap_middle_quarters(__m256i x) { return _mm256_permute4x64_epi64(x, 0xD8); }
+};
+
+}  // namespace thrud::cpu::avx2
+
+#include "cpu/vector/table.h"
+
+THRUD_END_TARGET
+
+const thrud::cpu::Kernels& thrud::cpu::avx2_kernels() { return avx2::kKernels; }
+
+#endif

@@ -1,0 +1,101 @@
+// Any processor: the compiler's own vectors, which become SSE2 or NEON. This Isa also defines what
+// the others must do.
+#include "cpu/kernels.h"
+
+#define THRUD_SET portable
+#define THRUD_VECTOR_BYTES 16
+#include "cpu/vector/types.h"
+
+namespace thrud::cpu::portable {
+
+struct Isa {
+  // The sums that a product keeps in registers.
+  static constexpr int kProductRows = 4;
+  static constexpr int kProductVectors = 2;
+
+  static Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
+
+  // Each lane of a and b is two int16. Adds both products to the lane's sum.
+  static Ints multiply_add(Ints a, Ints b, Ints sum) {
+    const auto low = [](Ints pairs) { return as<Ints>(as<Words>(pairs) << 16) >> 16; };
+    return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+  }
+
+  static bool any_greater(Floats a, Floats b) {
+    const Ints greater = a > b;
+    return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
+  }
+
+  // To nearest, ties to even, for magnitudes under 2^22.
+  static Ints round(Floats x) {
+    constexpr float kUnitSteps = 0x1.8p23F;
+    return as<Ints>(as<Words>(x + kUnitSteps) - as<uint32_t>(kUnitSteps));
+  }
+
+  // The lanes of a, then of b. They fit.
+  static Shorts narrow(Ints a, Ints b) {
+    Shorts both{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      both[lane] = static_cast<int16_t>(a[lane]);
+      both[kLanes + lane] = static_cast<int16_t>(b[lane]);
+    }
+    return both;
+  }
+
+  // The fp16 numbers in the low and in the high half of each lane.
+  static Several<Floats, 2> split_fp16(Words pairs) {
+    const auto widen = [](Words code) {
+      const Ints magnitude = as<Ints>(code & 0x7FFF);
+      const Ints normal = (magnitude << 13) + (112 << 23);
+      const Ints subnormal = as<Ints>(__builtin_convertvector(magnitude, Floats) * 0x1p-24F);
+      const Ints finite = magnitude < 0x400 ? subnormal : normal;
+      const Ints bits = magnitude < 0x7C00 ? finite : normal | 0x7F800000;
+      return as<Floats>(as<Words>(bits) | (code & 0x8000) << 16);
+    };
+    return {widen(pairs), widen(pairs >> 16)};
+  }
+
+  // Reads four words from each of kLanes rows. Vector i is word i of every row.
+  static Several<Words, 4> load_columns(const uint8_t* rows, int64_t stride) {
+    const auto a = load<Words>(rows);
+    const auto b = load<Words>(rows + stride);
+    const auto c = load<Words>(rows + 2 * stride);
+    const auto d = load<Words>(rows + 3 * stride);
+    const auto column = [&](int i) { return Words{a[i], b[i], c[i], d[i]}; };
+    return {column(0), column(1), column(2), column(3)};
+  }
+
+  // The same, for rows with no gap between them.
+  static Several<Words, 4> load_columns(const uint8_t* rows) { return load_columns(rows, 16); }
+
+  // Lane i is 16-bit word i % 8 of a 16-byte row, under the same word of the next row.
+  static Words load_row_pair(const uint8_t* rows) {
+    Halves pairs{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      pairs[2 * lane] = load<uint16_t>(rows + int64_t{2} * lane);
+      pairs[2 * lane + 1] = load<uint16_t>(rows + 16 + int64_t{2} * lane);
+    }
+    return as<Words>(pairs);
+  }
+
+  // Copies the low (0) or the high (1) byte of every 16 bits over the other.
+  static Bytes repeat_byte(Words x, int byte) {
+    const Words kept = x >> (8 * byte) & 0x00FF00FF;
+    return as<Bytes>(kept | kept << 8);
+  }
+
+  // Eight times the e2m3 numbers whose magnitudes' top four bits are `nibbles`. `bit` picks each
+  // one's lowest bit out of `lows`, and its sign out of `signs`.
+  static Bytes decode_e2m3(Bytes nibbles, Bytes lows, Bytes signs, Bytes bit) {
+    const Bytes code = nibbles + nibbles - ((lows & bit) != 0);
+    const Bytes past_four = (code - 24) & (code > 24);
+    const Bytes magnitude = code + ((code - 16) & (code > 16)) + past_four + past_four;
+    return (signs & bit) == 0 ? magnitude : -magnitude;
+  }
+};
+
+}  // namespace thrud::cpu::portable
+
+#include "cpu/vector/table.h"
+
+const thrud::cpu::Kernels& thrud::cpu::portable_kernels() { return portable::kKernels; }

@@ -1,0 +1,157 @@
+// Attention for one piece of the schedule: up to kRowTile query rows over a run of tiles.
+#pragma once
+
+#include "cpu/vector/output.h"
+#include "cpu/vector/softmax.h"
+
+namespace thrud::cpu::THRUD_SET {
+
+// Lives in a worker's scratch. Channels are taken in groups of kPanelSize.
+template <class Codec>
+class alignas(kCacheLineBytes) PieceAttention {
+ public:
+  // NOLINTNEXTLINE(*-member-init): start_row sets up only the rows in use.
+  PieceAttention(const AttentionProblem& problem, const Piece& piece)
+      : problem_(problem),
+        piece_(piece),
+        codec_(problem.cache),
+        rows_(piece.rows),
+        groups_(problem.cache.head_dim / kPanelSize) {}
+
+  void run(const Partials& partials) {
+    for (int row = 0; row < rows_; ++row) start_row(row);
+    const Range reached = reach(problem_, piece_.request, piece_.first_row / problem_.group,
+                                (piece_.first_row + rows_ - 1) / problem_.group);
+    if (reached.size() > 0) {
+      Tile tile = locate_tile(problem_, piece_, reached, piece_.tiles.begin);
+      for (int index = piece_.tiles.begin; index < piece_.tiles.end; ++index) {
+        const Tile next = locate_tile(problem_, piece_, reached, index + 1);
+        add_tile(tile, next, index * kTileTokens);
+        tile = next;
+      }
+    }
+    for (int row = 0; row < rows_; ++row) finish_row(row, partials);
+  }
+
+ private:
+  using Cells = typename Codec::Cells;
+  static constexpr int kMaxGroups = kMaxHeadDim / kPanelSize;
+
+  void add_tile(const Tile& tile, const Tile& next, int start) {
+    const uint64_t seen = make_masks(start);
+    if (seen == 0) return;
+    for (int group = 0; group < groups_; ++group) {
+      codec_.unpack_keys(tile, next, group, panel_);
+      add_product(queries_[group], rows_, panel_, scores_);
+    }
+    weigh_scores(tile);
+    for (int group = 0; group < groups_; ++group) {
+      codec_.unpack_values(tile, next, group, seen, panel_);
+      add_product(weights_, rows_, panel_, numerators_[group]);
+    }
+  }
+
+  // Returns the tokens that any row sees.
+  uint64_t make_masks(int start) {
+    uint64_t seen = 0;
+    for (int row = 0; row < rows_; ++row) {
+      masks_[row] = tile_mask(visible_[row], start, piece_.request.step_start());
+      seen |= masks_[row];
+    }
+    return seen;
+  }
+
+  // Turns the scores into weights, and leaves them 0 for the next tile.
+  void weigh_scores(const Tile& tile) {
+    Strip key_scales;
+    Strip value_scales;
+    if constexpr (Codec::kPacked) codec_.load_scales(tile, key_scales, value_scales);
+    for (int row = 0; row < rows_; ++row) {
+      Strip strip = scores_[row];
+      scores_[row] = {};
+      if constexpr (Codec::kPacked) multiply(strip, key_scales);
+      if (problem_.softcap != 0) cap_logits(strip, shifts_[row], problem_.softcap);
+      fill_hidden(strip, masks_[row], -INFINITY);
+      const float decay = softmax_[row].update(strip);
+      if (decay != 1) scale_numerator(row, decay);
+      if constexpr (Codec::kPacked) {
+        multiply(strip, value_scales);
+        fill_hidden(strip, masks_[row], 0);  // A hidden token's scale may be NaN.
+      }
+      pack(strip, weights_[row]);
+    }
+  }
+
+  void scale_numerator(int row, float factor) {
+    for (int group = 0; group < groups_; ++group) {
+      for (Floats& x : numerators_[group][row].at) x *= factor;
+    }
+  }
+
+  // q' = R (q * gain). Returns q.offset, which the stored keys lack.
+  float transform_query(Row& query) const {
+    const Cache& cache = problem_.cache;
+    const int64_t first = int64_t{piece_.head} * cache.head_dim;
+    Floats shift{};
+    for (int c = 0; c < query.size; c += kLanes) {
+      const Floats x = query.vector(c);
+      if (cache.key_offset != nullptr) shift += x * load<Floats>(cache.key_offset + first + c);
+      if (cache.key_gain != nullptr)
+        store(query.at + c, x * load<Floats>(cache.key_gain + first + c));
+    }
+    query.rotate();
+    return sum_of_lanes(shift);
+  }
+
+  void start_row(int row) {
+    const RowPlace at = place_of(problem_, piece_, row);
+    Row query(problem_.q, at.token, at.head);
+    query.scale(problem_.scale);
+    shifts_[row] = Codec::kPacked ? transform_query(query) : 0;
+    query.scale(Codec::kCellValue * problem_.cache.keys.scale(piece_.head));
+    for (int group = 0; group < groups_; ++group) {
+      pack(load<Strip>(query.at + int64_t{group} * kPanelSize), queries_[group][row]);
+      numerators_[group][row] = {};
+    }
+    scores_[row] = {};
+    softmax_[row] = {Floats{}, Softmax::kNoTop};
+    visible_[row] = visible_to(problem_, piece_.request, at.token - piece_.request.first_token);
+  }
+
+  void finish_row(int row, const Partials& partials) {
+    Row numerator(problem_.cache.head_dim);
+    for (int group = 0; group < groups_; ++group) {
+      float columns[kPanelSize];
+      store(columns, numerators_[group][row]);
+      for (int c = 0; c < kPanelSize; ++c) {
+        numerator.at[group * kPanelSize + c] = columns[Codec::column_of(c)];
+      }
+    }
+    numerator.scale(Codec::kCellValue * problem_.cache.values.scale(piece_.head));
+    const Denominator denominator{softmax_[row].top, sum_of_lanes(softmax_[row].sums),
+                                  problem_.softcap == 0 ? shifts_[row] : 0};
+    if (piece_.count == 1) {
+      write_output(problem_, place_of(problem_, piece_, row), numerator, denominator);
+    } else {
+      write_partial(partials, piece_.partial_row(piece_.index) + row, numerator, denominator);
+    }
+  }
+
+  Panel<Cells> panel_;
+  Operand<Cells> queries_[kMaxGroups][kRowTile];
+  Strip scores_[kRowTile];
+  Operand<Cells> weights_[kRowTile];
+  Strip numerators_[kMaxGroups][kRowTile];
+  Softmax softmax_[kRowTile];
+  Visible visible_[kRowTile];
+  uint64_t masks_[kRowTile];
+  float shifts_[kRowTile];
+
+  const AttentionProblem& problem_;
+  const Piece& piece_;
+  Codec codec_;
+  int rows_;
+  int groups_;
+};
+
+}  // namespace thrud::cpu::THRUD_SET

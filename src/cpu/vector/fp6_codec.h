@@ -1,0 +1,108 @@
+// Unpacks fp6 blocks (core/fp6.h) to int16. Eight times an e2m3 number is an integer up to 60, so
+// the products are exact, and twice as many fit in an instruction as with floats.
+#pragma once
+
+#include "cpu/vector/product.h"
+#include "cpu/vector/tile.h"
+
+namespace thrud::cpu::THRUD_SET {
+
+class Fp6Codec {
+ public:
+  using Cells = Ints;
+  static constexpr bool kPacked = true;
+  static constexpr float kCellValue = 1.0F / 8;
+
+  explicit Fp6Codec(const Cache& cache)
+      : scales_at_(block_layout(Format::kFp6, cache.head_dim).key_bytes) {}
+
+  // Where a channel lies in the product with V.
+  static int column_of(int channel) { return channel; }
+
+  void load_scales(const Tile& tile, Strip& key_scales, Strip& value_scales) const {
+    for (int i = 0; i < kStripVectors; ++i) {
+      const int token = i * kLanes;
+      const auto pairs = load<Words>(tile.keys[token / kBlockTokens] + scales_at_ +
+                                     int64_t{4} * (token % kBlockTokens));
+      key_scales.at[i] = as<Floats>(pairs << 16);
+      value_scales.at[i] = as<Floats>(pairs & 0xFFFF0000);
+    }
+  }
+
+  // A lane is a token, and a cell two channels.
+  static void unpack_keys(const Tile& tile, const Tile& next, int group, Panel<Ints>& panel) {
+    for (int i = 0; i < kStripVectors; ++i) {
+      const int block = i * kLanes / kBlockTokens;
+      const int offset = group * fp6::kGroupBytes + i * kLanes % kBlockTokens * fp6::kChunkRowBytes;
+      const uint8_t* codes = tile.keys[block] + offset;
+      prefetch_group(next.keys[block] + group * fp6::kGroupBytes);
+      const auto pairs = Isa::load_columns(codes + kPairsAt);
+      THRUD_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto nibbles = Isa::load_columns(codes + int64_t{half} * fp6::kChunkBytes);
+        THRUD_UNROLL
+        for (int word = 0; word < 4; ++word) {
+          THRUD_UNROLL
+          for (int j = 4 * half; j < 4 * half + 2; ++j) {
+            const auto cells = decode(nibbles.at[word], pairs.at[word], Words{} + j);
+            panel.at[4 * j + word][i] = cells.at[0];
+            panel.at[4 * (j + 2) + word][i] = cells.at[1];
+          }
+        }
+      }
+    }
+  }
+
+  // A lane is a channel, and a cell two tokens. Any bytes give finite numbers, so tokens that no
+  // row sees need no care.
+  static void unpack_values(const Tile& tile, const Tile& next, int group, uint64_t /*seen*/,
+                            Panel<Ints>& panel) {
+    for (int block = 0; block < kTileBlocks; ++block) {
+      prefetch_group(next.values[block] + group * fp6::kGroupBytes);
+      for (int token = 0; token < kBlockTokens; token += 2) {
+        const int offset = group * fp6::kGroupBytes + token * fp6::kChunkRowBytes;
+        Several<Ints, kStripVectors> row = decode_token_pair(tile.values[block] + offset);
+        THRUD_UNROLL
+        for (int i = 0; i < kStripVectors; ++i) {
+          panel.at[(block * kBlockTokens + token) / 2][i] = row.at[i];
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPairsAt = 2 * fp6::kChunkBytes;
+
+  THRUD_INLINE static void prefetch_group(const uint8_t* codes) {
+    THRUD_UNROLL
+    for (int at = 0; at < fp6::kGroupBytes; at += kCacheLineBytes) __builtin_prefetch(codes + at);
+  }
+
+  // Codes j and j + 2 of every 16-bit word, where j % 4 < 2. They lie in its two bytes, so one
+  // pass over bytes decodes both.
+  THRUD_INLINE static Several<Ints, 2> decode(Words nibbles, Words pairs, Words j) {
+    const auto bytes = as<Halves>(
+        Isa::decode_e2m3(as<Bytes>(nibbles >> (j % 4 * 4) & 0x0F0F0F0F), Isa::repeat_byte(pairs, 0),
+                         Isa::repeat_byte(pairs, 1), as<Bytes>((Words{} + 0x20802080) >> j)));
+    return {as<Ints>(as<Shorts>(bytes << 8) >> 8), as<Ints>(as<Shorts>(bytes) >> 8)};
+  }
+
+  THRUD_INLINE static Several<Ints, kStripVectors> decode_token_pair(const uint8_t* codes) {
+    Several<Ints, kStripVectors> row;
+    THRUD_UNROLL
+    for (int channel = 0; channel < kPanelSize; channel += kLanes) {
+      if (channel % 32 >= 16) continue;  // Decoded with the channel 16 before it.
+      const uint8_t* words = codes + int64_t{2} * (channel % 8);
+      const auto cells =
+          decode(Isa::load_row_pair(words + int64_t{channel / 32} * fp6::kChunkBytes),
+                 Isa::load_row_pair(words + kPairsAt), (lane_numbers() + channel) / 8);
+      row.at[channel / kLanes] = cells.at[0];
+      row.at[(channel + 16) / kLanes] = cells.at[1];
+    }
+    return row;
+  }
+
+  int scales_at_;
+};
+
+}  // namespace thrud::cpu::THRUD_SET

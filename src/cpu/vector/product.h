@@ -1,0 +1,98 @@
+// The one matrix product, which serves for q K^T and for P V: rows of 64 times a 64 x 64 panel.
+//
+// A 32-bit cell of either factor is one float, or two int16 that are neighbours in the sum.
+#pragma once
+
+#include "cpu/vector/math.h"
+
+namespace thrud::cpu::THRUD_SET {
+
+// Tokens or channels.
+inline constexpr int kPanelSize = kTileTokens;
+inline constexpr int kStripVectors = kPanelSize / kLanes;
+
+using Strip = Several<Floats, kStripVectors>;
+
+template <class Cells>
+inline constexpr int kDepth = std::is_same_v<Cells, Floats> ? kPanelSize : kPanelSize / 2;
+
+// The right factor: part of a tile's K or V, unpacked. It stays in the first-level cache.
+template <class Cells>
+struct Panel {
+  Cells at[kDepth<Cells>][kStripVectors];
+};
+
+// A row of the left factor: 64 numbers, each its cell's value times `unit`.
+template <class Cells>
+struct Operand {
+  Cells cells[kDepth<Cells> / kLanes];
+  float unit;
+
+  [[nodiscard]] THRUD_INLINE Cells broadcast(int cell) const {
+    using Cell = std::remove_cvref_t<decltype(cells[0][0])>;
+    return load<Cell>(reinterpret_cast<const Cell*>(cells) + cell) - Cells{};
+  }
+};
+
+THRUD_INLINE void pack(const Strip& strip, Operand<Floats>& operand) {
+  THRUD_UNROLL
+  for (int i = 0; i < kStripVectors; ++i) operand.cells[i] = strip.at[i];
+  operand.unit = 1;
+}
+
+// The largest number gets all 15 bits. A NaN or an infinity is carried by the unit.
+THRUD_INLINE void pack(const Strip& strip, Operand<Ints>& operand) {
+  constexpr float kLargestCell = 32767;
+  Ints largest = as<Ints>(splat(0x1p-110F));  // Keeps the unit and its inverse normal.
+  THRUD_UNROLL
+  for (const Floats x : strip.at) largest = larger(largest, magnitude_bits(x));
+  const auto range = as<Floats>(largest_lane(largest));
+  const Floats inverse = kLargestCell / range;
+  THRUD_UNROLL
+  for (int i = 0; i < kStripVectors; i += 2) {
+    operand.cells[i / 2] = as<Ints>(
+        Isa::narrow(Isa::round(strip.at[i] * inverse), Isa::round(strip.at[i + 1] * inverse)));
+  }
+  operand.unit = range[0] * (1 / kLargestCell);
+}
+
+template <int kRows, class Cells>
+THRUD_INLINE void add_register_tile(const Operand<Cells>* left, const Panel<Cells>& panel,
+                                    int first_vector, Strip* out) {
+  Cells sums[kRows][Isa::kProductVectors] = {};
+  for (int cell = 0; cell < kDepth<Cells>; ++cell) {
+    THRUD_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Cells x = left[row].broadcast(cell);
+      THRUD_UNROLL
+      for (int i = 0; i < Isa::kProductVectors; ++i) {
+        sums[row][i] = Isa::multiply_add(x, panel.at[cell][first_vector + i], sums[row][i]);
+      }
+    }
+  }
+  THRUD_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const Floats unit = splat(left[row].unit);
+    THRUD_UNROLL
+    for (int i = 0; i < Isa::kProductVectors; ++i) {
+      Floats& total = out[row].at[first_vector + i];
+      total = Isa::multiply_add(__builtin_convertvector(sums[row][i], Floats), unit, total);
+    }
+  }
+}
+
+// out += left x panel. A row's result does not depend on the other rows.
+template <class Cells, int kRows = Isa::kProductRows>
+__attribute__((noinline)) void add_product(const Operand<Cells>* left, int rows,
+                                           const Panel<Cells>& panel, Strip* out) {
+  for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows) {
+    for (int first = 0; first < kStripVectors; first += Isa::kProductVectors) {
+      add_register_tile<kRows>(left, panel, first, out);
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) add_product<Cells, kRows - 1>(left, rows, panel, out);
+  }
+}
+
+}  // namespace thrud::cpu::THRUD_SET
