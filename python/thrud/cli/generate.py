@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from thrud.generate.prompt import read_prompt
+
 
 def generate(
     model: Annotated[str, typer.Argument(help="A Hugging Face model's name, or a folder.")],
@@ -26,12 +28,13 @@ def generate(
     ] = None,
 ) -> None:
     """Answer a prompt with a transformers model whose KV cache is Thrud's."""
-    from thrud.generate import read_prompt, stream_reply
+    text = read_prompt(prompt, prompt_file)
+    from thrud.generate.reply import stream_reply  # Takes seconds: it imports torch.
 
     report = stream_reply(
         model,
-        read_prompt(prompt, prompt_file),
-        write=lambda text: print(text, end="", flush=True),
+        text,
+        write=lambda piece: print(piece, end="", flush=True),
         format=kv,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

@@ -39,12 +39,12 @@ _PASSAGES = (
     '<ul class="menu">\n  <li><a href="/about">About us</a></li>\n</ul>\n',
     "The visitors equalised in the 88th minute, then lost 4-3 on penalties before a full stadium.",
     "Зимой река замерзает, и дети катаются на коньках до самого вечера.",
-    "Frost on the window,\nsmoke above the hill;\nthe dog is by the fire\nand all the fields are still.",
-    "Let me think step by step. First, the train covers 120 km in 1.5 hours, so its speed is 80 km/h.",
+    "Frost on the window,\nsmoke above the hill;\nthe dog is by the fire,\nthe fields are still.",
+    "Let me think step by step. The train covers 120 km in 1.5 hours, so it runs at 80 km/h.",
     "| city | founded | population |\n|---|---|---|\n| Northport | 1821 | 54,300 |\n",
     "Take one tablet twice a day with food, and tell your doctor if the headache persists.",
     "const reply = await fetch(url);\nif (!reply.ok) throw new Error(`failed: ${reply.status}`);",
-    "Whether a promise binds us when keeping it helps nobody is an old question in moral philosophy.",
+    "Whether a promise binds us when keeping it helps nobody is an old question in ethics.",
 )
 
 

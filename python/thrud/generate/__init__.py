@@ -1,0 +1,1 @@
+"""Answers a prompt with a transformers model on Thrud's cache: the work of `thrud generate`."""

@@ -1,0 +1,69 @@
+"""fp6 against stock fp8, by KL from the float32 model. `pytest -s` prints the figures."""
+
+import pytest
+import torch
+from sample_models import DATA, SMOLLM2, hub_model, transformers
+
+import thrud
+
+TOKENS = 400
+STARTS = (0, 90_000)
+TEXTS = ("prose", "code")
+OUTLIER_CHANNELS = (3, 17, 30)  # And the three that RoPE pairs with them.
+OUTLIER_GAIN = 50
+
+
+def stock_fp8_attention(module, query, key, value, *args, **options):
+    """K and V rounded to e4m3 at scale 1, in plain PyTorch."""
+    key, value = (x.clamp(-448, 448).to(torch.float8_e4m3fn).float() for x in (key, value))
+    return transformers.AttentionInterface()["sdpa"](module, query, key, value, *args, **options)
+
+
+@torch.no_grad()
+def add_outliers(model):
+    """Scales K channels up and q's down, which leaves the model's function as it was."""
+    gain = torch.ones(2, 32)
+    gain[:, OUTLIER_CHANNELS] = OUTLIER_GAIN
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.weight.unflatten(0, (-1, 64)).mul_(gain.view(64, 1))
+        layer.self_attn.q_proj.weight.unflatten(0, (-1, 64)).div_(gain.view(64, 1))
+
+
+@torch.no_grad()
+def log_probabilities(model, tokenizer):
+    for text in TEXTS:
+        token_ids = torch.tensor([tokenizer.encode((DATA / f"{text}.txt").read_text())[:TOKENS]])
+        assert token_ids.shape[1] == TOKENS
+        for start in STARTS:
+            positions = torch.arange(start, start + TOKENS)[None]
+            yield (text, start), model(token_ids, position_ids=positions).logits[0].log_softmax(-1)
+
+
+def mean_kl(exact, model, tokenizer):
+    return {
+        case: (exact[case].exp() * (exact[case] - rounded)).sum(-1).mean().item()
+        for case, rounded in log_probabilities(model, tokenizer)
+    }
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return dict(log_probabilities(*hub_model(SMOLLM2, max_position_embeddings=131072)))
+
+
+@pytest.mark.parametrize("outliers", [False, True], ids=["plain", "outliers"])
+def test_fp6_is_closer_to_float32_than_stock_fp8(exact, outliers):
+    transformers.AttentionInterface.register("stock_fp8", stock_fp8_attention)
+    model, tokenizer = hub_model(
+        SMOLLM2, max_position_embeddings=131072, attn_implementation="stock_fp8"
+    )
+    if outliers:
+        add_outliers(model)
+    fp8 = mean_kl(exact, model, tokenizer)
+    fp6 = mean_kl(exact, thrud.enable(model), tokenizer)
+
+    for case in exact:
+        print(f"\n{case}: fp8 {fp8[case]:.4f}, fp6 {fp6[case]:.4f}, {fp6[case] / fp8[case]:.2f}x")
+    for case in exact:
+        assert fp8[case] < 0.1, "the outliers have changed the model's function"
+        assert 0 < fp6[case] <= 0.8 * fp8[case], case
