@@ -1,0 +1,90 @@
+"""The start-up banner."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+
+import thrud
+from thrud.integrations.vllm.backend import token_bytes
+from thrud.integrations.vllm.settings import switch
+
+logger = init_logger("vllm.thrud")
+
+_NAMES_SHOWN = 4
+
+
+def show(
+    worker: Any, served: Sequence[Any], fallen_back: Sequence[Any], calibration: str | None
+) -> None:
+    """Logs from the first worker alone, and never raises."""
+    try:
+        replica = worker.vllm_config.parallel_config.data_parallel_index
+        if worker.rank == 0 and replica == 0 and switch("THRUD_BANNER", default=True):
+            rows = _rows(worker, served, fallen_back, calibration)
+            lines = "".join(f"\n  {label:<12}{text}" for label, text in rows)
+            logger.info("Thrud %s%s", thrud.__version__, lines)
+    except Exception as error:
+        logger.warning("Thrud could not show its banner: %r", error)
+
+
+def _rows(
+    worker: Any, served: Sequence[Any], fallen_back: Sequence[Any], calibration: str | None
+) -> Iterator[tuple[str, str]]:
+    device = worker.device
+    yield "device", torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    if served:
+        formats = Counter(layer.impl.cache.format for layer in served)
+        typical = next(x for x in served if x.impl.cache.format == formats.most_common(1)[0][0])
+        yield "kernel", _kernel(typical, device)
+        yield "format", ", ".join(f"{name} in {_layers(n)}" for name, n in formats.items())
+        yield "cache", _capacity(worker, served)
+    yield "calibration", calibration or "none needed"
+    yield "fallback", _fallbacks(fallen_back)
+
+
+def _kernel(layer: Any, device: torch.device) -> str:
+    return thrud.kernel_name(
+        format=layer.impl.cache.format,
+        q_heads=layer.num_heads,
+        kv_heads=layer.num_kv_heads,
+        head_dim=layer.head_size,
+        device=device,
+        batch_invariant=layer.impl.batch_invariant,
+    )
+
+
+def _capacity(worker: Any, served: Sequence[Any]) -> str:
+    from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+
+    tokens, _ = get_kv_cache_capacity(worker.vllm_config, worker.model_runner.kv_cache_config)
+    caches = {layer.impl.cache for layer in served}
+
+    def size(format: str | None) -> int:
+        return sum(
+            cache.layer.num_kv_heads * token_bytes(format or cache.format, cache.layer.head_size)
+            for cache in caches
+        )
+
+    ratios = (f"{size(other) / size(None):.2f} times {other}'s" for other in ("fp8", "bf16"))
+    return f"{tokens:,} tokens; for their bytes, {' and '.join(ratios)}"
+
+
+def _fallbacks(layers: Sequence[Any]) -> str:
+    names = defaultdict(list)
+    for layer in layers:
+        names[layer.get_attn_backend().get_name()].append(layer.layer_name)
+    return (
+        "; ".join(
+            f"{backend} in {_layers(len(group))} ({', '.join(group[:_NAMES_SHOWN])}"
+            f"{', ...' if len(group) > _NAMES_SHOWN else ''})"
+            for backend, group in names.items()
+        )
+        or "none"
+    )
+
+
+def _layers(count: int) -> str:
+    return f"{count} layer" if count == 1 else f"{count} layers"

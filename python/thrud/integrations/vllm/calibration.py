@@ -1,0 +1,125 @@
+"""Gives each packed layer of a worker its calibration, from the sample or from a file."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+
+import thrud
+from thrud.integrations import calibration_file
+from thrud.integrations.vllm.configuration import FILE_REMEDY
+from thrud.integrations.vllm.layer import LayerCache
+from thrud.integrations.vllm.recorder import Recorder
+from thrud.integrations.vllm.settings import cache_format, packed_dtype
+
+
+class Share(NamedTuple):
+    """The part of a calibration file that belongs to one layer on this rank."""
+
+    cache: LayerCache
+    key: str
+    total_heads: int
+    heads: slice
+
+
+def fit(worker: Any, caches: Sequence[LayerCache]) -> str:
+    """Calibrates on the sample, and says how. A rank without packed layers must call it too."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    from thrud.integrations.vllm.sample_run import SampleRun
+
+    if not isinstance(worker.model_runner, GPUModelRunner):
+        runner = type(worker.model_runner).__name__
+        raise thrud.UnsupportedError(f"Thrud cannot calibrate on vLLM's {runner}. {FILE_REMEDY}")
+    started = time.monotonic()
+    run = SampleRun(worker)
+    recorders = {}
+    for cache in caches:
+        layer = cache.layer
+        plain = thrud.PagedCache(
+            run.batch,
+            run.span,
+            layer.num_kv_heads,
+            layer.head_size,
+            format=cache_format("auto", layer.dtype) or "bf16",
+            device=worker.device,
+        )
+        cache.recorder = recorders[cache] = Recorder(plain)
+    for placement in run.steps():
+        for cache, recorder in recorders.items():
+            recorder.begin_step(placement, page_size=cache.layer.kv_cache.shape[2])
+    for cache, recorder in recorders.items():
+        try:
+            cache.calibration, cache.recorder = recorder.fit(), None
+        except ValueError as error:
+            name = cache.layer.layer_name
+            raise ValueError(f"Thrud could not calibrate {name}: {error}. {FILE_REMEDY}") from None
+    return f"fitted at start-up on {run.tokens} tokens in {time.monotonic() - started:.1f} s"
+
+
+def load(
+    config: VllmConfig, caches: Sequence[LayerCache], file: calibration_file.CalibrationFile
+) -> None:
+    file.expect_model(config.model_config.model)
+    for cache, key, total_heads, heads in _shares(config, caches):
+        whole = file.layer(key, kv_heads=total_heads, head_dim=cache.layer.head_size)
+        cache.calibration = thrud.Calibration(whole.offset[heads], whole.gain[heads])
+
+
+def export(config: VllmConfig, caches: Sequence[LayerCache]) -> list[list[Any]]:
+    """This rank's heads for `save`, as plain lists, which vLLM can send between processes."""
+    return [
+        [key, head, offset.tolist(), gain.tolist()]
+        for cache, key, _, heads in _shares(config, caches)
+        if cache.calibration is not None
+        for head, offset, gain in zip(
+            range(heads.start, heads.stop),
+            cache.calibration.offset,
+            cache.calibration.gain,
+            strict=True,
+        )
+    ]
+
+
+def save(llm: Any, path: str | os.PathLike[str]) -> None:
+    config = llm.llm_engine.vllm_config
+    if packed_dtype(config) is None:
+        raise ValueError('only a packed cache has a calibration; pass kv_cache_dtype="fp6_e2m3"')
+    heads: dict[str, dict[int, list[list[float]]]] = defaultdict(dict)
+    for rank in llm.collective_rpc("thrud_export_calibration"):
+        for key, head, *offset_and_gain in rank:
+            heads[key].setdefault(head, offset_and_gain)  # Several ranks may hold a head.
+    layers = {
+        key: thrud.Calibration(*torch.tensor([rows[h] for h in sorted(rows)]).unbind(dim=1))
+        for key, rows in heads.items()
+    }
+    calibration_file.write(Path(path), layers, model=config.model_config.model)
+
+
+def _shares(config: VllmConfig, caches: Sequence[LayerCache]) -> Iterator[Share]:
+    rank, ranks = get_tp_group().rank_in_group, get_tp_group().world_size
+    all_layers = config.compilation_config.static_forward_context.values()
+    draft_layers = [layer for layer in all_layers if getattr(layer, "is_draft_layer", False)]
+    for cache in caches:
+        layer = cache.layer
+        if layer.is_draft_layer:  # vLLM numbers these from 0 or after the target's, by method.
+            model = config.speculative_config.draft_model_config
+            key = f"draft.layers.{draft_layers.index(layer)}"
+        else:
+            model = config.model_config
+            key = ".".join(["layers", *re.findall(r"(?<![^.])\d+(?![^.])", layer.layer_name)])
+        local, total = layer.num_kv_heads, model.get_total_num_kv_heads()
+        if local == total:
+            first = 0
+        else:
+            replicated = local == 1 and total < ranks
+            total = total if replicated else local * ranks
+            first = rank * total // ranks
+        yield Share(cache, key, total, slice(first, first + local))

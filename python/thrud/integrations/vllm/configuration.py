@@ -1,0 +1,105 @@
+"""Completes a configuration that selects Thrud, and refuses by name what Thrud cannot run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+import thrud
+from thrud.integrations.calibration_file import CalibrationFile
+from thrud.integrations.vllm.connectors import sharing_connectors
+from thrud.integrations.vllm.settings import (
+    BACKEND_NAME,
+    CALIBRATION_FILE,
+    FALLBACK_BACKEND,
+    PACKED_DTYPES,
+    is_thrud,
+    option,
+    packed_dtype,
+)
+
+FILE_REMEDY = "Set THRUD_CALIBRATION to a calibration file, or use --kv-cache-dtype fp8."
+
+
+def configure(config: VllmConfig) -> None:
+    """Safe to repeat: the front end calls it to fail early, and each worker to be sure."""
+    _name_backends(config)
+    _record_options(config)
+    for reason in _refusals(config):
+        raise thrud.UnsupportedError(reason)
+    fallback_backend(config)
+    calibration_file(config)
+
+
+def fallback_backend(config: VllmConfig) -> AttentionBackendEnum | None:
+    """The stock backend for layers that Thrud cannot serve. None leaves the choice to vLLM."""
+    name = option(config, FALLBACK_BACKEND)
+    if name is None:
+        return None
+    stock = [other for other in AttentionBackendEnum.__members__ if other != BACKEND_NAME]
+    if name.upper() not in stock:
+        raise ValueError(f"THRUD_FALLBACK is {name!r}, but must be one of {', '.join(stock)}")
+    return AttentionBackendEnum[name.upper()]
+
+
+def calibration_file(config: VllmConfig) -> CalibrationFile | None:
+    path = option(config, CALIBRATION_FILE)
+    return CalibrationFile(Path(path).expanduser()) if path and packed_dtype(config) else None
+
+
+def _name_backends(config: VllmConfig) -> None:
+    attention, speculation = config.attention_config, config.speculative_config
+    member = AttentionBackendEnum[BACKEND_NAME]
+    if attention.backend is None and config.cache_config.cache_dtype in PACKED_DTYPES:
+        attention.backend = member
+    # DFlash and DSpark drafters do not inherit the target's backend.
+    if (
+        speculation is not None
+        and speculation.attention_backend is None
+        and (is_thrud(attention.backend) or speculation.kv_cache_dtype in PACKED_DTYPES)
+    ):
+        speculation.attention_backend = member
+
+
+def _record_options(config: VllmConfig) -> None:
+    """The configuration reaches workers on other machines, and the environment may not."""
+    chosen = {key: option(config, key) for key in (CALIBRATION_FILE, FALLBACK_BACKEND)}
+    if isinstance(config.additional_config, dict):
+        config.additional_config = config.additional_config | {k: v for k, v in chosen.items() if v}
+
+
+def _refusals(config: VllmConfig) -> Iterator[str]:
+    for phase in ("decode", "prefill"):
+        if getattr(config.parallel_config, f"{phase}_context_parallel_size") > 1:
+            yield (
+                f"Thrud does not support {phase} context parallelism. "
+                f"Drop --{phase}-context-parallel-size, or use another --attention-backend."
+            )
+    if envs.VLLM_BATCH_INVARIANT and (
+        config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
+    ):
+        yield (
+            "Thrud does not support VLLM_BATCH_INVARIANT with chunked prefill or prefix caching: "
+            "other requests then decide where a prompt is cut, and its bits depend on the cuts. "
+            "Add --no-enable-chunked-prefill --no-enable-prefix-caching."
+        )
+    dtype = packed_dtype(config)
+    if dtype is not None and option(config, CALIBRATION_FILE) is None:
+        for obstacle in _obstacles_to_calibrating(config):
+            yield f"With the cache dtype {dtype}, {obstacle}. {FILE_REMEDY}"
+
+
+def _obstacles_to_calibrating(config: VllmConfig) -> Iterator[str]:
+    for name in sharing_connectors(config):
+        yield (
+            f"the KV connector {name} needs every instance to load the same calibration file, "
+            "because pages mean nothing under another calibration"
+        )
+    if config.model_config.is_moe and config.parallel_config.data_parallel_size > 1:
+        yield "Thrud cannot calibrate a mixture of experts under data parallelism"
+    if config.model_config.runner_type == "pooling":
+        yield "Thrud cannot calibrate a pooling model"
+    if not getattr(config, "use_v2_model_runner", True):
+        yield "Thrud cannot calibrate on vLLM's V1 model runner"

@@ -1,0 +1,122 @@
+"""Decides, layer by layer, between Thrud, a stock backend and stopping with a reason.
+
+vLLM either stops when a named backend declines a layer (CUDA) or ignores the name (CPU), and its
+selector never hears of ALiBi. So both the selector and the layer's constructor are wrapped.
+"""
+
+import functools
+import inspect
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+from vllm.v1.attention import selector
+from vllm.v1.attention.backend import AttentionType
+
+import thrud
+from thrud.integrations.vllm.backend import PAGE_UNIT, PackedThrudBackend, ThrudBackend
+from thrud.integrations.vllm.configuration import fallback_backend
+from thrud.integrations.vllm.layer import unsupported_option
+from thrud.integrations.vllm.settings import PACKED_DTYPES, cache_format, is_thrud
+
+logger = init_logger("vllm.thrud")
+
+STANDARD_REMEDY = "Use --kv-cache-dtype fp8 or auto, which can send such layers to a stock backend"
+
+
+@dataclass
+class Obstacle:
+    layers: str  # Completes "Thrud cannot serve".
+    remedy: str = STANDARD_REMEDY
+
+
+_option_obstacle: ContextVar[str | None] = ContextVar("thrud_option_obstacle", default=None)
+
+
+@functools.cache
+def install() -> None:
+    """Both wrappers pass straight through for a layer that does not name Thrud."""
+    choose_stock, construct = selector._cached_get_attn_backend, Attention.__init__
+    signature = inspect.signature(construct)
+
+    @functools.wraps(construct)
+    def construct_layer(*args: Any, **kwargs: Any) -> None:
+        token = _option_obstacle.set(_check_options(signature.bind(*args, **kwargs).arguments))
+        try:
+            construct(*args, **kwargs)
+        finally:
+            _option_obstacle.reset(token)
+
+    Attention.__init__ = construct_layer
+    selector._cached_get_attn_backend = functools.partial(_choose, choose_stock)
+    selector._cached_get_attn_backend.cache_clear = choose_stock.cache_clear
+
+
+def _choose(choose_stock: Any, backend: Any, attn_selector_config: Any, **options: Any) -> Any:
+    layer = attn_selector_config
+    packed = layer.kv_cache_dtype in PACKED_DTYPES
+    if not is_thrud(backend):
+        if packed:
+            name = getattr(backend, "name", "vLLM's own backend")
+            reason = f"{name} cannot read the cache dtype {layer.kv_cache_dtype}"
+            raise _refusal(reason, "Use --attention-backend THRUD, or --kv-cache-dtype fp8")
+        return choose_stock(backend=backend, attn_selector_config=layer, **options)
+    obstacle = _find_obstacle(layer)
+    if obstacle is None:
+        return PackedThrudBackend if packed else ThrudBackend
+    if packed:
+        reason = f"Thrud cannot serve {obstacle.layers}, and only it reads {layer.kv_cache_dtype}"
+        raise _refusal(reason, obstacle.remedy)
+    fallback = fallback_backend(get_current_vllm_config())
+    stock = choose_stock(backend=fallback, attn_selector_config=layer, **options)
+    logger.warning_once(
+        "Thrud cannot serve %s, so those layers use %s.", obstacle.layers, stock.get_name()
+    )
+    return stock
+
+
+def _refusal(reason: str, remedy: str) -> thrud.UnsupportedError:
+    if get_current_vllm_config().speculative_config is not None:
+        remedy += ' (for a drafter alone, set "kv_cache_dtype" in --speculative-config)'
+    return thrud.UnsupportedError(f"{reason}. {remedy}.")
+
+
+def _check_options(arguments: dict[str, Any]) -> str | None:
+    if arguments.get("head_size_v") not in (None, arguments["head_size"]):
+        return "K and V heads of different sizes"
+    options = {k: v for k, v in arguments.get("extra_impl_args", {}).items() if k != "sinks"}
+    return unsupported_option(alibi_slopes=arguments.get("alibi_slopes"), **options)
+
+
+def _find_obstacle(layer: Any) -> Obstacle | None:
+    if option := _option_obstacle.get():
+        return Obstacle(option)
+    if layer.attn_type != AttentionType.DECODER:
+        return Obstacle(f"encoder attention ({layer.attn_type})")
+    if layer.use_mla:
+        return Obstacle("multi-head latent attention")
+    if layer.use_mm_prefix:
+        return Obstacle("bidirectional attention over image tokens")
+    if not ThrudBackend.supports_head_size(layer.head_size):
+        return Obstacle(f"head size {layer.head_size}")
+    if not ThrudBackend.supports_block_size(layer.block_size):
+        remedy = f"Use a --block-size that {PAGE_UNIT} divides"
+        return Obstacle(f"block size {layer.block_size}", remedy)
+    if not _takes_dtypes(layer.kv_cache_dtype, layer.dtype):
+        layers = f"a {layer.dtype} model with the cache dtype {layer.kv_cache_dtype}"
+        return Obstacle(layers, "Use --dtype bfloat16 or float16")
+    # What later releases of vLLM learn to ask of a backend.
+    reasons = ThrudBackend.validate_configuration(device_capability=None, **layer._asdict())
+    return Obstacle(f"this attention ({', '.join(reasons)})") if reasons else None
+
+
+def _takes_dtypes(cache_dtype: str | None, model_dtype: torch.dtype) -> bool:
+    format, own_format = cache_format(cache_dtype, model_dtype), cache_format("auto", model_dtype)
+    if format is None or current_platform.is_cpu():
+        return format is not None
+    return own_format is not None and (format == own_format or format not in ("bf16", "fp16"))

@@ -1,0 +1,68 @@
+"""The plugin's names and options. Imports neither torch nor vLLM."""
+
+import os
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+BACKEND_NAME = "THRUD"
+
+# Each is a key of --additional-config and, in upper case, an environment variable.
+CALIBRATION_FILE = "thrud_calibration"
+FALLBACK_BACKEND = "thrud_fallback"
+
+
+class PackedDtype(NamedTuple):
+    name: str  # For --kv-cache-dtype.
+    format: str  # Thrud's name.
+    storage: str  # A one-byte torch dtype. vLLM's cache specs have no name, so each needs its own.
+
+
+PACKED_DTYPES = {dtype.name: dtype for dtype in [PackedDtype("fp6_e2m3", "fp6", "uint8")]}
+
+STANDARD_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "fp8_e4m3": "fp8"}
+
+
+def cache_format(cache_dtype: str | None, model_dtype: object) -> str | None:
+    """Thrud's format for one of vLLM's cache dtypes, or None if it has none."""
+    if cache_dtype in (None, "auto"):
+        cache_dtype = str(model_dtype).removeprefix("torch.")
+    if cache_dtype in PACKED_DTYPES:
+        return PACKED_DTYPES[cache_dtype].format
+    return STANDARD_DTYPES.get(str(cache_dtype))
+
+
+def packed_dtype(config: "VllmConfig") -> str | None:
+    """The packed cache dtype of the model or its drafter, if either has one."""
+    names = [
+        config.cache_config.cache_dtype,
+        getattr(config.speculative_config, "kv_cache_dtype", None),
+    ]
+    return next((name for name in names if name in PACKED_DTYPES), None)
+
+
+def is_thrud(backend: object) -> bool:
+    return getattr(backend, "name", None) == BACKEND_NAME
+
+
+def selects_thrud(config: "VllmConfig") -> bool:
+    backends = [
+        config.attention_config.backend,
+        getattr(config.speculative_config, "attention_backend", None),
+        *(config.attention_config.backend_per_kind or {}).values(),
+    ]
+    return any(map(is_thrud, backends)) or packed_dtype(config) is not None
+
+
+def option(config: "VllmConfig", key: str) -> str | None:
+    extra = config.additional_config
+    value = extra.get(key) if isinstance(extra, dict) else None
+    return str(value or os.environ.get(key.upper(), "")).strip() or None
+
+
+def switch(variable: str, *, default: bool) -> bool:
+    value = os.environ.get(variable, "").strip().casefold()
+    if value in ("1", "true", "yes", "on"):
+        return True
+    return default and value not in ("0", "false", "no", "off")

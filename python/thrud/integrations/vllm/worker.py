@@ -1,0 +1,133 @@
+"""Thrud's part in a worker's start-up, in the order that vLLM calls it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from vllm.config import get_layers_from_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import max_decode_query_len
+
+import thrud
+from thrud.integrations.vllm import banner, calibration, connectors, selection
+from thrud.integrations.vllm.configuration import calibration_file, configure
+from thrud.integrations.vllm.layer import LayerCache, ThrudImpl
+from thrud.integrations.vllm.settings import PACKED_DTYPES, cache_format, packed_dtype
+
+
+class WorkerHooks:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._config = worker.vllm_config
+        self._served: list[Any] = []
+        self._fallen_back: list[Any] = []
+        self._caches: list[LayerCache] = []
+        self._calibration_source: str | None = None
+
+    def install(self) -> None:
+        configure(self._config)
+        try:
+            thrud.check_device(self._worker.device)
+        except thrud.UnsupportedError as error:
+            remedy = "To start without Thrud, drop --attention-backend and --kv-cache-dtype."
+            raise thrud.UnsupportedError(f"{error}\n{remedy}") from None
+        selection.install()
+        self._wrap("load_model", self._loading)
+        self._wrap("determine_available_memory", self._releasing)
+        self._wrap("compile_or_warm_up_model", self._warming_up)
+        self._wrap("extend_kv_cache", self._extending)
+        self._wrap("shutdown", self._releasing)
+        self._worker.thrud_export_calibration = lambda: calibration.export(
+            self._config, self._packed_caches()
+        )
+
+    def _wrap(self, name: str, hook: Callable[[], Iterator[None]]) -> None:
+        """Runs `hook` around a method of this worker alone, if this release of vLLM has it."""
+        if hasattr(self._worker, name):
+            around = contextlib.contextmanager(hook)()
+            setattr(self._worker, name, around(getattr(self._worker, name)))
+
+    def _loading(self) -> Iterator[None]:
+        yield
+        # Now is after the pools that sleep mode empties, and before memory is measured.
+        self._find_layers()
+        size = max(map(self._workspace_size, self._served), default=0)
+        workspace = torch.empty(size, dtype=torch.uint8, device=self._worker.device)
+        for layer in self._served:
+            layer.impl.workspace = workspace
+        if file := calibration_file(self._config):
+            calibration.load(self._config, self._packed_caches(), file)
+            connectors.pin_calibration(self._config, file.fingerprint)
+            self._calibration_source = f"{file.path} ({file.fingerprint})"
+
+    def _releasing(self) -> Iterator[None]:
+        yield
+        for cache in self._caches:
+            cache.release()
+
+    def _warming_up(self) -> Iterator[None]:
+        # Before any graph is captured, since the recorders need every step to pass through Python.
+        with torch.inference_mode():
+            if packed_dtype(self._config) and self._calibration_source is None:
+                self._calibration_source = calibration.fit(self._worker, self._packed_caches())
+            for cache in self._caches:
+                cache.release()
+                cache.view(cache.layer.kv_cache)
+        yield
+        if not getattr(self._config.cache_config, "enable_extensible_kv_cache", False):
+            self._show_banner()
+
+    def _extending(self) -> Iterator[None]:
+        yield
+        self._show_banner()  # Only now does an extensible cache have its size.
+
+    def _show_banner(self) -> None:
+        banner.show(self._worker, self._served, self._fallen_back, self._calibration_source)
+
+    def _packed_caches(self) -> list[LayerCache]:
+        return [cache for cache in self._caches if thrud.is_packed(cache.format)]
+
+    def _find_layers(self) -> None:
+        layers = get_layers_from_vllm_config(self._config, AttentionLayerBase)
+        for name, layer in layers.items():
+            if isinstance(getattr(layer, "impl", None), ThrudImpl):
+                self._served.append(layer)
+            elif getattr(layer, "kv_cache_dtype", None) in PACKED_DTYPES:
+                raise thrud.UnsupportedError(
+                    f"The model gives {name} the backend {layer.get_attn_backend().get_name()}, "
+                    f"which cannot read {layer.kv_cache_dtype}. {selection.STANDARD_REMEDY}."
+                )
+            elif not layer.get_attn_backend().is_ssm():
+                self._fallen_back.append(layer)
+
+        @functools.cache
+        def cache_of(name: str) -> LayerCache:
+            layer = layers[name]
+            if layer.kv_sharing_target_layer_name:
+                return cache_of(layer.kv_sharing_target_layer_name)
+            format = cache_format(layer.kv_cache_dtype, layer.dtype)
+            assert format is not None
+            self._caches.append(LayerCache(layer, format))
+            return self._caches[-1]
+
+        for layer in self._served:
+            layer.impl.cache = cache_of(layer.layer_name)
+
+    def _workspace_size(self, layer: Any) -> int:
+        scheduler = self._config.scheduler_config
+        requests = scheduler.max_num_seqs
+        tokens = scheduler.max_num_batched_tokens + requests * max_decode_query_len(self._config)
+        if chunk := getattr(layer, "attention_chunk_size", None):  # Each chunk becomes a request.
+            requests = 2 * requests + tokens // chunk
+        return thrud.workspace_size(
+            format=layer.impl.cache.format,
+            q_heads=layer.num_heads,
+            kv_heads=layer.num_kv_heads,
+            head_dim=layer.head_size,
+            max_requests=requests,
+            max_tokens=tokens,
+            device=self._worker.device,
+            batch_invariant=layer.impl.batch_invariant,
+        )
