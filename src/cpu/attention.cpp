@@ -4,11 +4,30 @@
 
 #include "cpu/kernels.h"
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 namespace thrud::cpu {
 namespace {
 
 // Each has half a MiB of workspace, and memory is saturated long before this many.
 constexpr int kMaxWorkers = 128;
+
+// While it lives, this thread rounds to nearest and flushes subnormal results to 0. A softmax makes
+// many of those, too small to matter, and Intel's cores handle each in microcode.
+class FloatMode {
+#ifdef __x86_64__
+ public:
+  FloatMode() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
+  ~FloatMode() { _mm_setcsr(callers_); }
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+
+ private:
+  unsigned callers_ = _mm_getcsr();
+#endif
+};
 
 Schedule make_schedule(const Options& options) {
   const int workers = lesser(options.threads, kMaxWorkers);
@@ -80,6 +99,7 @@ void attention(const AttentionProblem& problem, void* workspace, const Options& 
   // Loops over workers, since OpenMP may give fewer threads than it was asked for.
 #pragma omp parallel num_threads(schedule.workers)
   {
+    [[maybe_unused]] const FloatMode mode;
     Piece piece{};
 #pragma omp for schedule(static)
     for (int worker = 0; worker < schedule.workers; ++worker) {

@@ -14,11 +14,13 @@ THRUD_BEGIN_TARGET("avx2,fma,f16c")
 namespace thrud::cpu::avx2 {
 
 struct Isa {
-  static constexpr int kProductRows = 4;
+  static constexpr int kProductRows = 6;
   static constexpr int kProductVectors = 2;
+  using SmallIntegerCells = Ints;
 
   static Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 
+  // Each lane of a and b is two int16. Adds both products to the lane's sum.
   static Ints multiply_add(Ints a, Ints b, Ints sum) {
     return sum + as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
   }
@@ -27,6 +29,7 @@ struct Isa {
 
   static Ints round(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
 
+  // The lanes of a, then of b.
   static Shorts narrow(Ints a, Ints b) {
     return as<Shorts>(swap_middle_quarters(_mm256_packs_epi32(raw(a), raw(b))));
   }

@@ -23,9 +23,11 @@ namespace thrud::cpu::avx512 {
 struct Isa {
   static constexpr int kProductRows = 6;
   static constexpr int kProductVectors = 4;
+  using SmallIntegerCells = Ints;
 
   static Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 
+  // Each lane of a and b is two int16. Adds both products to the lane's sum.
   static Ints multiply_add(Ints a, Ints b, Ints sum) {
     return as<Ints>(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b)));
   }
@@ -34,6 +36,7 @@ struct Isa {
 
   static Ints round(Floats x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
 
+  // The lanes of a, then of b.
   static Shorts narrow(Ints a, Ints b) {
     const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
     return as<Shorts>(_mm512_permutexvar_epi64(order, _mm512_packs_epi32(raw(a), raw(b))));

@@ -13,13 +13,10 @@ struct Isa {
   static constexpr int kProductRows = 4;
   static constexpr int kProductVectors = 2;
 
-  static Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
+  // What products of small integers are made in: Floats, or Ints that hold pairs of int16.
+  using SmallIntegerCells = Floats;
 
-  // Each lane of a and b is two int16. Adds both products to the lane's sum.
-  static Ints multiply_add(Ints a, Ints b, Ints sum) {
-    const auto low = [](Ints pairs) { return as<Ints>(as<Words>(pairs) << 16) >> 16; };
-    return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
-  }
+  static Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
   static bool any_greater(Floats a, Floats b) {
     const Ints greater = a > b;
@@ -30,16 +27,6 @@ struct Isa {
   static Ints round(Floats x) {
     constexpr float kUnitSteps = 0x1.8p23F;
     return as<Ints>(as<Words>(x + kUnitSteps) - as<uint32_t>(kUnitSteps));
-  }
-
-  // The lanes of a, then of b. They fit.
-  static Shorts narrow(Ints a, Ints b) {
-    Shorts both{};
-    for (int lane = 0; lane < kLanes; ++lane) {
-      both[lane] = static_cast<int16_t>(a[lane]);
-      both[kLanes + lane] = static_cast<int16_t>(b[lane]);
-    }
-    return both;
   }
 
   // The fp16 numbers in the low and in the high half of each lane.

@@ -7,6 +7,9 @@
 namespace thrud::cpu::THRUD_SET {
 
 // Lives in a worker's scratch. Channels are taken in groups of kPanelSize.
+//
+// A Codec unpacks one group of a tile into a panel of Cells. A stored number is its cell times
+// kCellValue, times its row's scale if kPacked. Unpacking prefetches at most kUnpackLines lines.
 template <class Codec>
 class alignas(kCacheLineBytes) PieceAttention {
  public:
@@ -37,17 +40,23 @@ class alignas(kCacheLineBytes) PieceAttention {
   using Cells = typename Codec::Cells;
   static constexpr int kMaxGroups = kMaxHeadDim / kPanelSize;
 
+  // The cache lines prefetched during one product, and during all the work on a group.
+  static constexpr int kProductLines = kDepth<Cells>;
+  static constexpr int kGroupLines = 2 * (Codec::kUnpackLines + kProductLines);
+  static_assert(kMaxGroups * kGroupLines <= LineList::kCapacity);
+
   void add_tile(const Tile& tile, const Tile& next, int start) {
     const uint64_t seen = make_masks(start);
     if (seen == 0) return;
+    Lookahead ahead = lines_.list(problem_.cache, next, groups_ * kGroupLines);
     for (int group = 0; group < groups_; ++group) {
-      codec_.unpack_keys(tile, next, group, panel_);
-      add_product(queries_[group], rows_, panel_, scores_);
+      codec_.unpack_keys(tile, group, panel_, ahead.take(Codec::kUnpackLines));
+      add_product(queries_[group], rows_, panel_, scores_, ahead.take(kProductLines));
     }
     weigh_scores(tile);
     for (int group = 0; group < groups_; ++group) {
-      codec_.unpack_values(tile, next, group, seen, panel_);
-      add_product(weights_, rows_, panel_, numerators_[group]);
+      codec_.unpack_values(tile, group, seen, panel_, ahead.take(Codec::kUnpackLines));
+      add_product(weights_, rows_, panel_, numerators_[group], ahead.take(kProductLines));
     }
   }
 
@@ -144,6 +153,7 @@ class alignas(kCacheLineBytes) PieceAttention {
   Strip numerators_[kMaxGroups][kRowTile];
   Softmax softmax_[kRowTile];
   Visible visible_[kRowTile];
+  LineList lines_;
   uint64_t masks_[kRowTile];
   float shifts_[kRowTile];
 

@@ -1,5 +1,5 @@
-// Unpacks fp6 blocks (core/fp6.h) to int16. Eight times an e2m3 number is an integer up to 60, so
-// the products are exact, and twice as many fit in an instruction as with floats.
+// Unpacks fp6 blocks (core/fp6.h) to pairs of int16. Eight times an e2m3 number is an integer up to
+// 60, so the products are exact, and twice as many fit in an instruction as with floats.
 #pragma once
 
 #include "cpu/vector/product.h"
@@ -9,9 +9,10 @@ namespace thrud::cpu::THRUD_SET {
 
 class Fp6Codec {
  public:
-  using Cells = Ints;
+  using Cells = Isa::SmallIntegerCells;
   static constexpr bool kPacked = true;
   static constexpr float kCellValue = 1.0F / 8;
+  static constexpr int kUnpackLines = 32;
 
   explicit Fp6Codec(const Cache& cache)
       : scales_at_(block_layout(Format::kFp6, cache.head_dim).key_bytes) {}
@@ -30,23 +31,23 @@ class Fp6Codec {
   }
 
   // A lane is a token, and a cell two channels.
-  static void unpack_keys(const Tile& tile, const Tile& next, int group, Panel<Ints>& panel) {
+  static void unpack_keys(const Tile& tile, int group, Panel<Cells>& panel, Lookahead ahead) {
     for (int i = 0; i < kStripVectors; ++i) {
       const int block = i * kLanes / kBlockTokens;
       const int offset = group * fp6::kGroupBytes + i * kLanes % kBlockTokens * fp6::kChunkRowBytes;
       const uint8_t* codes = tile.keys[block] + offset;
-      prefetch_group(next.keys[block] + group * fp6::kGroupBytes);
       const auto pairs = Isa::load_columns(codes + kPairsAt);
       THRUD_UNROLL
       for (int half = 0; half < 2; ++half) {
         const auto nibbles = Isa::load_columns(codes + int64_t{half} * fp6::kChunkBytes);
         THRUD_UNROLL
         for (int word = 0; word < 4; ++word) {
+          if (i * kLanes % kBlockTokens == 0) ahead.fetch(1);
           THRUD_UNROLL
           for (int j = 4 * half; j < 4 * half + 2; ++j) {
             const auto cells = decode(nibbles.at[word], pairs.at[word], Words{} + j);
-            panel.at[4 * j + word][i] = cells.at[0];
-            panel.at[4 * (j + 2) + word][i] = cells.at[1];
+            put_pairs(panel, 4 * j + word, i, cells.at[0]);
+            put_pairs(panel, 4 * (j + 2) + word, i, cells.at[1]);
           }
         }
       }
@@ -55,16 +56,16 @@ class Fp6Codec {
 
   // A lane is a channel, and a cell two tokens. Any bytes give finite numbers, so tokens that no
   // row sees need no care.
-  static void unpack_values(const Tile& tile, const Tile& next, int group, uint64_t /*seen*/,
-                            Panel<Ints>& panel) {
+  static void unpack_values(const Tile& tile, int group, uint64_t /*seen*/, Panel<Cells>& panel,
+                            Lookahead ahead) {
     for (int block = 0; block < kTileBlocks; ++block) {
-      prefetch_group(next.values[block] + group * fp6::kGroupBytes);
       for (int token = 0; token < kBlockTokens; token += 2) {
         const int offset = group * fp6::kGroupBytes + token * fp6::kChunkRowBytes;
-        Several<Ints, kStripVectors> row = decode_token_pair(tile.values[block] + offset);
+        ahead.fetch(1);
+        const auto row = decode_token_pair(tile.values[block] + offset);
         THRUD_UNROLL
         for (int i = 0; i < kStripVectors; ++i) {
-          panel.at[(block * kBlockTokens + token) / 2][i] = row.at[i];
+          put_pairs(panel, (block * kBlockTokens + token) / 2, i, row.at[i]);
         }
       }
     }
@@ -72,11 +73,6 @@ class Fp6Codec {
 
  private:
   static constexpr int kPairsAt = 2 * fp6::kChunkBytes;
-
-  THRUD_INLINE static void prefetch_group(const uint8_t* codes) {
-    THRUD_UNROLL
-    for (int at = 0; at < fp6::kGroupBytes; at += kCacheLineBytes) __builtin_prefetch(codes + at);
-  }
 
   // Codes j and j + 2 of every 16-bit word, where j % 4 < 2. They lie in its two bytes, so one
   // pass over bytes decodes both.

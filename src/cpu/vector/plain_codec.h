@@ -12,6 +12,7 @@ class PlainCodec {
   using Cells = Floats;
   static constexpr bool kPacked = false;
   static constexpr float kCellValue = kFormat == Format::kFp8 ? 256 : 1;
+  static constexpr int kUnpackLines = kFormat == Format::kFp8 ? 0 : 64;
 
   explicit PlainCodec(const Cache& cache)
       : key_stride_(cache.keys.token_stride), value_stride_(cache.values.token_stride) {}
@@ -24,14 +25,12 @@ class PlainCodec {
   }
 
   // A lane is a token.
-  void unpack_keys(const Tile& tile, const Tile& next, int group, Panel<Floats>& panel) const {
+  void unpack_keys(const Tile& tile, int group, Panel<Floats>& panel, Lookahead ahead) const {
     for (int i = 0; i < kStripVectors; ++i) {
       const int block = i * kLanes / kBlockTokens;
       const int64_t offset = i * kLanes % kBlockTokens * key_stride_ + group * kGroupBytes;
-      for (int token = 0; token < kLanes; ++token) {
-        prefetch_group(next.keys[block] + offset + token * key_stride_);
-      }
-      for (int first = 0; first < kPanelSize / kWordChannels; first += 4) {
+      for (int first = 0; first < kGroupWords; first += 4) {
+        ahead.fetch(kUnpackLines / (kStripVectors * kGroupWords / 4));
         const auto words =
             Isa::load_columns(tile.keys[block] + offset + int64_t{4} * first, key_stride_);
         THRUD_UNROLL
@@ -47,12 +46,12 @@ class PlainCodec {
   }
 
   // A lane is a channel. A token that no row sees may hold a NaN, and becomes 0.
-  void unpack_values(const Tile& tile, const Tile& next, int group, uint64_t seen,
-                     Panel<Floats>& panel) const {
+  void unpack_values(const Tile& tile, int group, uint64_t seen, Panel<Floats>& panel,
+                     Lookahead ahead) const {
     for (int token = 0; token < kTileTokens; ++token) {
       const int block = token / kBlockTokens;
       const int64_t offset = token % kBlockTokens * value_stride_ + group * kGroupBytes;
-      prefetch_group(next.values[block] + offset);
+      ahead.fetch(kUnpackLines / kTileTokens);
       const uint8_t* row = (seen >> token & 1) != 0 ? tile.values[block] + offset : kZeros;
       THRUD_UNROLL
       for (int i = 0; i < kStripVectors; i += kWordChannels, row += kVectorBytes) {
@@ -65,13 +64,9 @@ class PlainCodec {
 
  private:
   static constexpr int kWordChannels = 32 / format_info(kFormat).key_bits;
-  static constexpr int64_t kGroupBytes = int64_t{4} * kPanelSize / kWordChannels;
+  static constexpr int kGroupWords = kPanelSize / kWordChannels;
+  static constexpr int64_t kGroupBytes = int64_t{4} * kGroupWords;
   static constexpr uint8_t kZeros[kGroupBytes] = {};
-
-  THRUD_INLINE static void prefetch_group(const uint8_t* row) {
-    THRUD_UNROLL
-    for (int at = 0; at < kGroupBytes; at += kCacheLineBytes) __builtin_prefetch(row + at);
-  }
 
   // The fp16 numbers that are 1/256 of the e4m3 numbers in the high bytes.
   THRUD_INLINE static Words e4m3_as_fp16(Halves codes) {

@@ -3,6 +3,7 @@
 // A 32-bit cell of either factor is one float, or two int16 that are neighbours in the sum.
 #pragma once
 
+#include "cpu/vector/lookahead.h"
 #include "cpu/vector/math.h"
 
 namespace thrud::cpu::THRUD_SET {
@@ -21,6 +22,17 @@ template <class Cells>
 struct Panel {
   Cells at[kDepth<Cells>][kStripVectors];
 };
+
+// Each lane of `pairs` is two int16, for rows 2 * pair and 2 * pair + 1 of the matrix.
+THRUD_INLINE void put_pairs(Panel<Ints>& panel, int pair, int vector, Ints pairs) {
+  panel.at[pair][vector] = pairs;
+}
+
+THRUD_INLINE void put_pairs(Panel<Floats>& panel, int64_t pair, int vector, Ints pairs) {
+  const Ints lows = as<Ints>(as<Words>(pairs) << 16) >> 16;
+  panel.at[2 * pair][vector] = __builtin_convertvector(lows, Floats);
+  panel.at[2 * pair + 1][vector] = __builtin_convertvector(pairs >> 16, Floats);
+}
 
 // A row of the left factor: 64 numbers, each its cell's value times `unit`.
 template <class Cells>
@@ -41,6 +53,7 @@ THRUD_INLINE void pack(const Strip& strip, Operand<Floats>& operand) {
 }
 
 // The largest number gets all 15 bits. A NaN or an infinity is carried by the unit.
+template <class Set = Isa>  // Only sets that multiply integers have `narrow`.
 THRUD_INLINE void pack(const Strip& strip, Operand<Ints>& operand) {
   constexpr float kLargestCell = 32767;
   Ints largest = as<Ints>(splat(0x1p-110F));  // Keeps the unit and its inverse normal.
@@ -51,16 +64,17 @@ THRUD_INLINE void pack(const Strip& strip, Operand<Ints>& operand) {
   THRUD_UNROLL
   for (int i = 0; i < kStripVectors; i += 2) {
     operand.cells[i / 2] = as<Ints>(
-        Isa::narrow(Isa::round(strip.at[i] * inverse), Isa::round(strip.at[i + 1] * inverse)));
+        Set::narrow(Isa::round(strip.at[i] * inverse), Isa::round(strip.at[i + 1] * inverse)));
   }
   operand.unit = range[0] * (1 / kLargestCell);
 }
 
 template <int kRows, class Cells>
 THRUD_INLINE void add_register_tile(const Operand<Cells>* left, const Panel<Cells>& panel,
-                                    int first_vector, Strip* out) {
+                                    int first_vector, Strip* out, Lookahead ahead) {
   Cells sums[kRows][Isa::kProductVectors] = {};
   for (int cell = 0; cell < kDepth<Cells>; ++cell) {
+    ahead.fetch(1);
     THRUD_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Cells x = left[row].broadcast(cell);
@@ -81,17 +95,17 @@ THRUD_INLINE void add_register_tile(const Operand<Cells>* left, const Panel<Cell
   }
 }
 
-// out += left x panel. A row's result does not depend on the other rows.
+// out += left x panel. A row's result does not depend on the other rows. Prefetches kDepth lines.
 template <class Cells, int kRows = Isa::kProductRows>
 __attribute__((noinline)) void add_product(const Operand<Cells>* left, int rows,
-                                           const Panel<Cells>& panel, Strip* out) {
+                                           const Panel<Cells>& panel, Strip* out, Lookahead ahead) {
   for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows) {
     for (int first = 0; first < kStripVectors; first += Isa::kProductVectors) {
-      add_register_tile<kRows>(left, panel, first, out);
+      add_register_tile<kRows>(left, panel, first, out, ahead);
     }
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) add_product<Cells, kRows - 1>(left, rows, panel, out);
+    if (rows > 0) add_product<Cells, kRows - 1>(left, rows, panel, out, ahead);
   }
 }
 
