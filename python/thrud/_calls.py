@@ -4,7 +4,6 @@ Eager code calls these directly. Compiled code reaches them through the operator
 """
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,60 +11,12 @@ from torch import Tensor
 from thrud import _native
 from thrud._arguments import Arguments, sizing_context
 from thrud._native import INT32_MAX
+from thrud._pages import Pages
 
 _FLOAT32 = torch.finfo(torch.float32)
 _FLOAT32_TINY, _FLOAT32_MAX = _FLOAT32.tiny, _FLOAT32.max
 
 _workspace_size = functools.lru_cache(maxsize=4096)(_native.workspace_size)
-
-
-class Pages:
-    """A cache's checked tensors, and the C struct that points into them.
-
-    `memory` is either bytes in Thrud's own layout, or an engine's keys, with its values in
-    `v_memory`.
-    """
-
-    def __init__(
-        self,
-        memory: Tensor,
-        v_memory: Tensor | None,
-        k_scale: Tensor | None,
-        v_scale: Tensor | None,
-        key_offset: Tensor | None,
-        key_gain: Tensor | None,
-        format_id: int,
-        page_size: int,
-        kv_heads: int,
-        head_dim: int,
-    ) -> None:
-        shape = page_size, kv_heads, head_dim
-        self.operands = memory, v_memory, k_scale, v_scale, key_offset, key_gain, format_id, *shape
-        self.device = memory.device
-        self.format_id, self.kv_heads, self.head_dim = format_id, kv_heads, head_dim
-        self.struct = cache = _native.new_cache(format_id, len(memory), *shape)
-        if v_memory is None:
-            _native.bind_cache(cache, memory.data_ptr(), memory.stride(0) if len(memory) > 1 else 0)
-        else:
-            cache.k, cache.v = memory.data_ptr(), v_memory.data_ptr()
-            cache.k_page_stride, cache.k_token_stride, cache.k_head_stride = byte_strides(memory)
-            cache.v_page_stride, cache.v_token_stride, cache.v_head_stride = byte_strides(v_memory)
-        if k_scale is not None:
-            cache.k_scale, cache.k_scale_per_head = k_scale.data_ptr(), k_scale.numel() > 1
-        if v_scale is not None:
-            cache.v_scale, cache.v_scale_per_head = v_scale.data_ptr(), v_scale.numel() > 1
-        if key_offset is not None and key_gain is not None:
-            cache.key_offset, cache.key_gain = key_offset.data_ptr(), key_gain.data_ptr()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pages, self.operands  # A copy needs a struct that points to its own tensors.
-
-
-def byte_strides(side: Tensor) -> list[int]:
-    """The outer strides of K or V. An axis of length 1 may have any stride, so it gets a row's."""
-    *outer, row = side.shape
-    strides = (side.stride(axis) if size > 1 else row for axis, size in enumerate(outer))
-    return [stride * side.element_size() for stride in strides]
 
 
 def append(pages: Pages, k: Tensor, v: Tensor, slots: Tensor) -> None:

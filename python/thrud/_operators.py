@@ -10,14 +10,12 @@ from typing import Any
 import torch
 
 from thrud import _calls
+from thrud._pages import Pages
 
 _LIBRARY = torch.library.Library("thrud", "FRAGMENT")  # type: ignore[no-untyped-call]
 
-# The arguments of `_calls.Pages`.
-_CONSTANTS = (
-    "Tensor? k_scale, Tensor? v_scale, Tensor? key_offset, Tensor? key_gain, "
-    "SymInt format_id, SymInt page_size, SymInt kv_heads, SymInt head_dim"
-)
+# The arguments of `Pages`.
+_CONSTANTS = "Tensor? k_scale, Tensor? v_scale, Tensor? offset, Tensor? gain, SymInt[] layout"
 _READ_PAGES = f"Tensor memory, Tensor? v_memory, {_CONSTANTS}"
 _WRITTEN_PAGES = f"Tensor(a!) memory, Tensor(b!)? v_memory, {_CONSTANTS}"
 _PAGES_ARGUMENTS = len(_READ_PAGES.split(","))
@@ -41,7 +39,7 @@ def _define(name: str, arguments: str, call: Callable[..., None]) -> Callable[..
 def _on_pages(call: Callable[..., None]) -> Callable[..., None]:
     # The struct is built from the tensors that arrive, which the compiler may have replaced.
     def run(*arguments: Any) -> None:
-        call(_calls.Pages(*arguments[:_PAGES_ARGUMENTS]), *arguments[_PAGES_ARGUMENTS:])
+        call(Pages(*arguments[:_PAGES_ARGUMENTS]), *arguments[_PAGES_ARGUMENTS:])
 
     return run
 

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from thrud import _calls, _operators
 from thrud._arguments import require_tensor
+from thrud._pages import Pages
 from thrud.cache import PagedCache
 from thrud.device import check_device
 
@@ -139,7 +140,7 @@ def reference_attention(
     rule = (True, causal) if isinstance(causal, Tensor) else (bool(causal), None)
     options = scale, *rule, window, softcap, sinks, tree_mask, False
     inputs = q, page_table, seq_lens, q_starts, None, None, None, None, *options
-    pages = _calls.Pages(*_on_host(cache._pages.operands))
+    pages = Pages(*_on_host(cache._pages.operands))
     _calls.attention(pages, *_on_host(inputs), out, lse, None, reference=True)
     return out, lse
 

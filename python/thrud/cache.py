@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from thrud import _calls, _native, _operators, support
 from thrud._arguments import require_tensor
+from thrud._pages import Pages, byte_strides, wrapped_pages
 from thrud.calibration import Calibration
 from thrud.device import Device, check_device
 
@@ -95,16 +96,15 @@ class PagedCache:
         _check_layout("k", k)
         _check_layout("v", v)
         scales = cache._scale("k_scale", k_scale), cache._scale("v_scale", v_scale)
-        cache._pages = _calls.Pages(k, v, *scales, None, None, *cache._shape)
+        cache._pages = wrapped_pages(k, v, *scales, cache._layout)
         return cache
 
     @property
     def data(self) -> Tensor:
         """The storage, as uint8 [num_pages, page bytes]. Copy rows of it to copy pages."""
-        memory, v_memory = self._pages.operands[:2]
-        if v_memory is not None:
+        if self._pages.wrapped:
             raise AttributeError("a wrapped cache has no data of its own: use its k and v")
-        return memory
+        return self._pages.memory
 
     @property
     def nbytes(self) -> int:
@@ -114,7 +114,7 @@ class PagedCache:
     @property
     def calibration(self) -> Calibration | None:
         """A copy of the calibration in use. None if the format is not packed."""
-        offset, gain = self._pages.operands[4:6]
+        offset, gain = self._pages.key_offset, self._pages.key_gain
         return None if offset is None or gain is None else Calibration(offset, gain)
 
     def append(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
@@ -143,7 +143,7 @@ class PagedCache:
         None means offset 0 and gain 1.
         """
         self._check_calibration(calibration)
-        offset, gain = self._pages.operands[4:6]
+        offset, gain = self._pages.key_offset, self._pages.key_gain
         if offset is None or gain is None:
             return
         with torch.inference_mode():  # The only mode that may change a cache made in it.
@@ -168,7 +168,7 @@ class PagedCache:
             raise ValueError(f"num_pages is {num_pages}, but a cache needs at least 1")
         self.format, self.device = format, check_device(device)
         self.page_size, self.kv_heads, self.head_dim = map(int, page_shape)
-        self._shape = support.format_id(format), self.page_size, self.kv_heads, self.head_dim
+        self._layout = [support.format_id(format), self.num_pages, *map(int, page_shape)]
 
     def _bind(self, data: Tensor, calibration: Calibration | None) -> None:
         offset = gain = None
@@ -176,7 +176,7 @@ class PagedCache:
             shape = self.kv_heads, self.head_dim
             offset = torch.empty(shape, dtype=torch.float32, device=self.device)
             gain = torch.empty_like(offset)
-        self._pages = _calls.Pages(data, None, None, None, offset, gain, *self._shape)
+        self._pages = Pages(data, None, None, None, offset, gain, self._layout)
         self.set_calibration(calibration)
 
     def _check_calibration(self, calibration: Calibration | None) -> None:
@@ -262,7 +262,7 @@ def _check_side(name: str, side: Tensor) -> None:
 def _check_layout(name: str, side: Tensor) -> None:
     if side.stride(3) != 1:
         raise ValueError(f"{name}'s last axis must be contiguous, but has stride {side.stride(3)}")
-    strides = _calls.byte_strides(side)
+    strides = byte_strides(side)
     if min(strides) < side.shape[3] * side.element_size():
         raise ValueError(f"the rows of {name} share memory: its strides are {side.stride()}")
     if any(number % _ALIGNMENT for number in (side.data_ptr(), *strides)):

@@ -1,0 +1,93 @@
+"""Random batches and options against the float64 reference."""
+
+import torch
+from harness import Batch, ints, relative_error, tree_of
+from hypothesis import given
+from hypothesis import strategies as st
+
+import thrud
+
+SHAPES = st.fixed_dictionaries(
+    {
+        "heads": st.sampled_from([(1, 1), (8, 1), (6, 2), (4, 4), (7, 1)]),
+        "dim": st.sampled_from([64, 128, 256]),
+        "page": st.sampled_from([16, 48, 128]),
+    }
+)
+OPTIONS = st.fixed_dictionaries(
+    {},
+    optional={
+        "scale": st.sampled_from([0.0, 0.03, 0.25, -0.1]),
+        "causal": st.booleans(),
+        "window": st.integers(1, 200),
+        "softcap": st.sampled_from([2.0, 30.0]),
+        "batch_invariant": st.booleans(),
+        "max_q_len": st.sampled_from([-1, 0, 1, 5, 2**40]),
+    },
+)
+# A step may be longer than its sequence, and either may be empty.
+REQUESTS = st.lists(
+    st.tuples(st.integers(0, 400), st.sampled_from([0, 1, 1, 2, 5, 40])), min_size=1, max_size=4
+)
+
+
+@given(REQUESTS, SHAPES, OPTIONS, st.booleans(), st.booleans())
+def test_ragged_batches(format, device, requests, shape, options, sinks, flags):
+    torch.manual_seed(0)
+    batch = Batch(format, device, *zip(*requests, strict=True), **shape)
+    if sinks:
+        options["sinks"] = torch.randn(shape["heads"][0]).to(device)
+    if flags:
+        options["causal"] = (torch.rand(len(requests)) < 0.5).to(device)
+    batch.check(**options)
+
+
+@given(st.lists(st.integers(0, 99), min_size=1, max_size=64), st.integers(0, 150), SHAPES, OPTIONS)
+def test_trees(format, device, picks, context, shape, options):
+    torch.manual_seed(0)
+    masks = tree_of([pick % node if node else None for node, pick in enumerate(picks)])
+    signed = [mask - (mask >> 63 << 64) for mask in masks]
+    batch = Batch(format, device, [context + len(masks)], [len(masks)], **shape)
+    batch.check(tree_mask=torch.tensor(signed, device=device), **options)
+
+
+@given(REQUESTS, SHAPES, OPTIONS)
+def test_the_packaged_reference_agrees(device, requests, shape, options):
+    torch.manual_seed(0)
+    options = {name: options[name] for name in options.keys() - {"batch_invariant", "max_q_len"}}
+    batch = Batch("fp6", device, *zip(*requests, strict=True), **shape)
+    out, lse = thrud.reference_attention(
+        batch.q, batch.cache, batch.table, batch.seq_lens, q_starts=batch.q_starts, **options
+    )
+    expected_out, expected_lse = batch.expected(**options)
+    assert out.dtype == lse.dtype == torch.float64
+    assert relative_error(out, expected_out) < 1e-5
+    torch.testing.assert_close(lse, expected_lse, atol=1e-5, rtol=1e-5)
+
+
+@given(st.integers(1, 6), st.integers(0, 6), SHAPES)
+def test_merging_two_parts_gives_the_whole(device, first_pages, last_pages, shape):
+    torch.manual_seed(0)
+    first, last = first_pages * shape["page"], last_pages * shape["page"]
+    batch = Batch("fp6", device, [first + last], [3], **shape)
+    parts = [
+        thrud.attention(
+            batch.q, batch.cache, table, ints([length], device), causal=False, return_lse=True
+        )
+        for table, length in ((batch.table, first), (batch.table[:, first_pages:], last))
+    ]
+    batch.check(*thrud.merge(*parts[0], *parts[1]), causal=False)
+
+
+@given(st.lists(st.integers(4, 100), min_size=1, max_size=4), st.integers(1, 4), SHAPES)
+def test_a_fused_append_equals_two_calls(format, device, lengths, rows, shape):
+    torch.manual_seed(0)
+    batch = Batch(format, device, lengths, [rows] * len(lengths), **shape)
+    step = [
+        torch.cat([x[-rows:] for x in y.split(lengths)]) for y in (batch.k, batch.v, batch.slots)
+    ]
+    k, v, slots = step
+    apart, stored = batch.attend(q_starts=None), batch.cache.data.clone()
+    batch.cache.append(-k, -v, slots)
+    assert torch.equal(batch.attend(q_starts=None, k=k, v=v, slots=slots), apart)
+    assert torch.equal(batch.cache.data, stored)
