@@ -63,7 +63,6 @@ AttentionProblem checked_attention(const thrud_attention_args& args);
 void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& problem);
 
 AttentionShape checked_attention_shape(const thrud_attention_shape* shape);
-AttentionShape shape_of(const AttentionProblem& problem);
 
 MergeProblem checked_merge(const thrud_merge_args* args);
 

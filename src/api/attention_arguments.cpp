@@ -92,9 +92,4 @@ AttentionShape checked_attention_shape(const thrud_attention_shape* shape) {
           given.batch_invariant != 0};
 }
 
-AttentionShape shape_of(const AttentionProblem& problem) {
-  return {problem.cache.format, problem.q.heads,  problem.cache.kv_heads, problem.cache.head_dim,
-          problem.requests,     problem.q.tokens, problem.batch_invariant};
-}
-
 }  // namespace thrud::api

@@ -58,7 +58,7 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
       .sparse_run = tuning.sparse_run * ceil_div(tile, 16),
       .max_pieces = std::max(kInvariantPiecesPerSm * gpu.sm_count / shape.kv_heads, 1),
       .max_partial_rows = kInvariantRowsPerSm * gpu.sm_count};
-  return {schedule, occupancy.stages, false};
+  return {schedule, occupancy.stages, ceil_div(occupancy.stages, 2), true, false};
 }
 
 // The tokens of the longest request, and a guess at those of the others.
@@ -105,6 +105,7 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
     }
   }
   TileLaunch rest = launch_of(gpu, shape, wide);
+  rest.reads_once = guess.longest * group <= wide;
   if (plan.tile_count > 0) rest.schedule.min_rows = plan.tiles[0].schedule.max_rows + 1;
   if (plan.chunk_min_rows > 0) rest.schedule.max_rows = plan.chunk_min_rows - 1;
   plan.tiles[plan.tile_count++] = rest;
@@ -113,16 +114,19 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
 }
 
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
-  int64_t rows = 0;
+  int64_t bytes = 0;
   for (const int tile : kRowTiles) {
     if (occupancy_of(gpu, shape, tile).blocks_per_sm == 0) continue;
-    rows = std::max(rows, partial_rows(launch_of(gpu, shape, tile).schedule, shape));
+    const Schedule schedule = launch_of(gpu, shape, tile).schedule;
+    const int64_t rows = partial_rows(schedule, shape);
+    if (rows > INT_MAX) {
+      fail(Fault::kUnsupported, "a batch-invariant call of ", shape.requests,
+           " requests would need over 2^31 rows of workspace");
+    }
+    bytes = std::max(bytes,
+                     piece_list_bytes(schedule.workers) + rows * partial_row_bytes(shape.head_dim));
   }
-  if (rows > INT_MAX) {
-    fail(Fault::kUnsupported, "a batch-invariant call of ", shape.requests,
-         " requests would need over 2^31 rows of workspace");
-  }
-  return rows * partial_row_bytes(shape.head_dim);
+  return bytes;
 }
 
 }  // namespace thrud::api

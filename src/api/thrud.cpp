@@ -132,7 +132,7 @@ thrud_status thrud_attention(const thrud_context* context, const thrud_attention
       device->check_append(appended);
     }
     device->check_attention(problem);
-    check_workspace(where, device->workspace_bytes(shape_of(problem)));
+    check_workspace(where, device->workspace_bytes(problem.shape()));
 
     if (appended.k.tokens > 0) device->append(appended);
     if (problem.q.tokens > 0) device->attention(problem, given.max_q_len);

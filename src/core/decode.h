@@ -46,12 +46,11 @@ THRUD_SHARED void decode_row(const Cache& cache, Part part, TokenPlace at, int h
   }
 }
 
-// One token and head of thrud_read.
+// One token and head of thrud_read. `row` is scratch for head_dim floats.
 THRUD_SHARED void read_row(const Cache& cache, Part part, const int64_t* slots, int token, int head,
-                           const Tensor& out) {
-  float row[kMaxHeadDim];
+                           const Tensor& out, float* row) {
   const int64_t slot = slots[token];
-  for (float& x : row) x = slot == kSkippedSlot ? 0.0F : NAN;
+  for (int c = 0; c < cache.head_dim; ++c) row[c] = slot == kSkippedSlot ? 0.0F : NAN;
   if (cache.holds_slot(slot)) decode_row(cache, part, cache.place(slot), head, row);
   for (int c = 0; c < cache.head_dim; ++c)
     store_element(out.row(token, head), out.dtype, c, row[c]);

@@ -15,20 +15,26 @@ struct Request {
 
   // The position of the step's first token. Negative if the step is longer than the sequence.
   [[nodiscard]] THRUD_SHARED int step_start() const { return length - tokens; }
+
+  [[nodiscard]] THRUD_SHARED bool same_as(const Request& other) const {
+    return first_token == other.first_token && tokens == other.tokens && length == other.length &&
+           causal == other.causal && broken == other.broken;
+  }
 };
 
 THRUD_SHARED int first_token_of(const AttentionProblem& problem, int request) {
   if (problem.q_starts == nullptr) return request * problem.tokens_each;
-  return clamped(problem.q_starts[request], 0, problem.q.tokens);
+  return clamped(load_fresh(problem.q_starts + request), 0, problem.q.tokens);
 }
 
 // Whatever the device arrays hold, the result stays inside q and the page table.
 THRUD_SHARED Request load_request(const AttentionProblem& problem, int index) {
-  const int length = problem.seq_lens[index];
+  const int length = load_fresh(problem.seq_lens + index);
   const int first = first_token_of(problem, index);
   const int tokens = greater(first_token_of(problem, index + 1) - first, 0);
-  const bool causal =
-      problem.causal_flags == nullptr ? problem.causal : problem.causal_flags[index] != 0;
+  const bool causal = problem.causal_flags == nullptr
+                          ? problem.causal
+                          : load_fresh(problem.causal_flags + index) != 0;
   const bool broken = length < 0 || length > problem.max_length ||
                       (problem.tree_mask != nullptr && tokens > kMaxTreeTokens);
   return {index, first, tokens, broken ? 0 : length, causal, broken};
@@ -49,8 +55,10 @@ struct Visible {
 
   [[nodiscard]] THRUD_SHARED bool contains(int position, int step_start) const {
     const auto step = static_cast<uint32_t>(position - step_start);
-    return position >= begin && position < end &&
-           (step >= kMaxTreeTokens || (hidden >> step & 1) == 0);
+    const uint64_t bit = step < kMaxTreeTokens ? uint64_t{1} << step : 0;
+    // One test and no branch: the kernels do this for every score of an edge tile.
+    const auto outside = static_cast<uint32_t>((position - begin) | (end - 1 - position)) >> 31;
+    return ((hidden & bit) | outside) == 0;
   }
 };
 
@@ -66,6 +74,7 @@ THRUD_SHARED Visible visible_to_node(const AttentionProblem& problem, const Requ
   auto shown = static_cast<uint64_t>(problem.tree_mask[request.first_token + token]);
   const int depth = tree_depth(problem, request, token);
   if (problem.window < request.tokens) {
+    THRUD_KEEP_LOOP
     for (int other = 0; other < request.tokens; ++other) {
       const int behind = depth - tree_depth(problem, request, other);
       if (behind >= problem.window || (!request.causal && -behind >= problem.window)) {
@@ -89,6 +98,13 @@ THRUD_SHARED Range reach(const AttentionProblem& problem, const Request& request
   const int ahead = request.causal ? 1 : problem.window;
   return {greater(start + first - problem.window + 1, 0),
           lesser(start + last + ahead, request.length)};
+}
+
+// Positions that every one of tokens [first, last] sees, and that so need no mask. May be empty.
+THRUD_SHARED Range seen_by_all(const AttentionProblem& problem, const Request& request, int first,
+                               int last) {
+  if (problem.tree_mask != nullptr) return {request.length - problem.window, request.step_start()};
+  return {reach(problem, request, last, last).begin, reach(problem, request, first, first).end};
 }
 
 // What one token of a request sees.

@@ -10,6 +10,13 @@
 #define THRUD_SHARED inline
 #endif
 
+// For loops off the hot path, where unrolling would only crowd the GPU's instruction cache.
+#ifdef __CUDA_ARCH__
+#define THRUD_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define THRUD_KEEP_LOOP
+#endif
+
 namespace thrud {
 
 // By value, unlike std::min and std::max, so that device code can pass host constants.
@@ -39,6 +46,17 @@ THRUD_SHARED To bits_as(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
+}
+
+// For arrays that a kernel may read before its predecessor has finished writing them: on the device
+// this bypasses L1, so that no stale line is left for a later read to find.
+template <class T>
+THRUD_SHARED T load_fresh(const T* address) {
+#ifdef __CUDA_ARCH__
+  return __ldcg(address);
+#else
+  return *address;
+#endif
 }
 
 THRUD_SHARED int count_ones(uint64_t x) {

@@ -11,6 +11,17 @@ inline constexpr int kMaxTreeTokens = 64;
 // Keeps sums of two positions, and rows of q, inside an int.
 inline constexpr int kMaxLength = (1 << 30) - 1;
 
+// What the choice of kernel and the size of a workspace may depend on.
+struct AttentionShape {
+  Format format;
+  int32_t q_heads;
+  int32_t kv_heads;
+  int32_t head_dim;
+  int32_t requests;
+  int32_t tokens;
+  bool batch_invariant;
+};
+
 struct AttentionProblem {
   Cache cache;
   Tensor q;
@@ -32,17 +43,11 @@ struct AttentionProblem {
   float softcap;  // 0 if there is none.
   bool causal;
   bool batch_invariant;
-};
 
-// What the choice of kernel and the size of a workspace may depend on.
-struct AttentionShape {
-  Format format;
-  int32_t q_heads;
-  int32_t kv_heads;
-  int32_t head_dim;
-  int32_t requests;
-  int32_t tokens;
-  bool batch_invariant;
+  [[nodiscard]] AttentionShape shape() const {
+    return {cache.format, q.heads,  cache.kv_heads, cache.head_dim,
+            requests,     q.tokens, batch_invariant};
+  }
 };
 
 // thrud_append reads k and v, and thrud_read writes them.

@@ -60,6 +60,7 @@ THRUD_SHARED int invariant_piece_tiles(const AttentionProblem& problem, const Sc
   const int most = clamped(schedule.max_partial_rows / (request.tokens * problem.q.heads), 1,
                            schedule.max_pieces);
   int length = 2;
+  THRUD_KEEP_LOOP
   while (length * length < tiles / 2) length *= 2;
   return greater(length, ceil_div(tiles, most));
 }
@@ -91,9 +92,9 @@ THRUD_SHARED RequestWork plan_request(const AttentionProblem& problem, const Sch
 
 // Sums over requests. Batch-invariant pieces count as items.
 struct Load {
-  int64_t tiles = 0;
-  int64_t items = 0;
-  int longest = 0;
+  int64_t tiles;
+  int64_t items;
+  int longest;
 
   THRUD_SHARED void add(const Load& other) {
     tiles += other.tiles;
@@ -139,22 +140,22 @@ THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule
 
 // ---- A worker's pieces -------------------------------------------------------------------------
 
-// Where a worker begins: a request, and the cost of all those before it.
+// A request, and the cost of all those before it.
 struct Start {
+  RequestWork work;
   int64_t cost;
-  int request;
 };
 
-// The first request from `from` on that ends after `cost`.
-THRUD_SHARED Start find_start(const AttentionProblem& problem, const Schedule& schedule,
-                              const Deal& dealt, Start from, int64_t cost) {
-  for (; from.request < problem.requests; ++from.request) {
-    const RequestWork work = plan_request(problem, schedule, from.request);
-    const int64_t end = from.cost + load_of(problem, work).cost(dealt.lead);
-    if (end > cost) break;
-    from.cost = end;
+// Moves to the request that `cost` lies in. False if there is none.
+THRUD_SHARED bool seek(const AttentionProblem& problem, const Schedule& schedule, const Deal& dealt,
+                       int64_t cost, Start& start) {
+  while (true) {
+    const int64_t end = start.cost + load_of(problem, start.work).cost(dealt.lead);
+    if (cost < end) return true;
+    const int next = start.work.request.index + 1;
+    if (next >= problem.requests) return false;
+    start = {plan_request(problem, schedule, next), end};
   }
-  return from;
 }
 
 struct Piece {
@@ -197,98 +198,94 @@ THRUD_SHARED int64_t partial_rows(const Schedule& schedule, const AttentionShape
              : int64_t{shape.requests} * schedule.max_partial_rows;
 }
 
+// An item whole, but for its place among the partials.
+THRUD_SHARED Piece item_of(const AttentionProblem& problem, const Schedule& schedule,
+                           const RequestWork& work, int item) {
+  Piece piece{};
+  piece.request = work.request;
+  piece.head = item;
+  piece.rows = work.request.tokens * problem.group;
+  if (work.row_tiles > 1) {
+    // Causal row tiles grow in cost. Taken from both ends in turn, neighbours sum to the mean.
+    piece.head = item / work.row_tiles;
+    const int turn = item % work.row_tiles;
+    const int row_tile = turn % 2 == 0 ? turn / 2 : work.row_tiles - 1 - turn / 2;
+    piece.first_row = row_tile * schedule.row_tile;
+    piece.rows = lesser(schedule.row_tile, piece.rows - piece.first_row);
+  }
+  // Batch-invariant cuts must not move with the row tile, so they cut the request's whole reach.
+  if (work.row_tiles > 1 && work.cuts == 1) {
+    piece.tiles = tiles_of_rows(problem, work.request, piece.first_row, piece.rows);
+  } else {
+    piece.tiles = tiles_covering(reach(problem, work.request, 0, work.request.tokens - 1));
+  }
+  return piece;
+}
+
+// Piece `index` of an item in a batch-invariant call.
+THRUD_SHARED Piece invariant_piece(const AttentionProblem& problem, const Schedule& schedule,
+                                   const RequestWork& work, int item, int index) {
+  Piece piece = item_of(problem, schedule, work, item);
+  piece.index = index;
+  piece.count = work.cuts;
+  if (work.cuts == 1) return piece;
+  piece.tiles.begin += index * work.span;
+  piece.tiles.end = lesser(piece.tiles.end, piece.tiles.begin + work.span);
+  const int home = partials_by_token(schedule, problem.q.heads, problem.requests, problem.q.tokens)
+                       ? work.request.first_token * problem.q.heads * schedule.max_pieces
+                       : work.request.index * schedule.max_partial_rows;
+  piece.partial_stride = work.request.tokens * problem.group;
+  piece.first_partial = home + piece.head * work.cuts * piece.partial_stride + piece.first_row;
+  piece.later_partials = piece.first_partial;
+  return piece;
+}
+
 // A worker's place in its run.
 class Cursor {
  public:
   Cursor() = default;
+
+  // `start` is the request in which the run begins, or any before it.
   THRUD_SHARED Cursor(const Deal& dealt, const Start& start, int worker)
       : dealt_(dealt), start_(start), at_(worker * dealt.run), worker_(worker) {}
 
   // False when the run is done.
   THRUD_SHARED bool next(const AttentionProblem& problem, const Schedule& schedule, Piece& piece) {
     const int64_t end = (worker_ + 1) * dealt_.run;
-    for (; at_ < end && start_.request < problem.requests; ++start_.request) {
-      const RequestWork work = plan_request(problem, schedule, start_.request);
-      const int64_t cost = load_of(problem, work).cost(dealt_.lead);
-      const int stride = dealt_.lead + work.span;
+    if (at_ >= end || !seek(problem, schedule, dealt_, at_, start_)) return false;
+    const RequestWork& work = start_.work;
+    const int stride = dealt_.lead + work.span;
+    const auto number = static_cast<int>((at_ - start_.cost) / stride);
+    const int64_t item_end = start_.cost + int64_t{number + 1} * stride;
+    const int64_t tiles_start = item_end - work.span;
 
-      // A whole piece goes to the run in which it starts.
-      const int64_t offset = at_ - start_.cost + (problem.batch_invariant ? stride - 1 : 0);
-      if (offset < cost) {
-        const auto item = static_cast<int>(offset / stride);
-        const int64_t item_start = start_.cost + int64_t{item} * stride;
-        const int64_t tiles_start = item_start + dealt_.lead;
-        if ((problem.batch_invariant ? item_start : tiles_start) >= end) return false;
-        piece = problem.batch_invariant ? whole_piece(problem, schedule, work, item)
-                                        : cut_piece(problem, schedule, work, item, tiles_start);
-        at_ = item_start + stride;
-        return true;
-      }
-      start_.cost += cost;
-      at_ = greater(at_, start_.cost);
-    }
-    return false;
+    // A whole piece goes to the run in which it ends.
+    if (problem.batch_invariant ? item_end > end : tiles_start >= end) return false;
+    piece = problem.batch_invariant
+                ? invariant_piece(problem, schedule, work, number / work.cuts, number % work.cuts)
+                : cut_piece(problem, schedule, number, tiles_start);
+    at_ = item_end;
+    return true;
   }
 
  private:
-  THRUD_SHARED static Piece item_of(const AttentionProblem& problem, const Schedule& schedule,
-                                    const RequestWork& work, int item) {
-    Piece piece{};
-    piece.request = work.request;
-    piece.head = item;
-    piece.rows = work.request.tokens * problem.group;
-    if (work.row_tiles > 1) {
-      // Causal row tiles grow in cost. Taken from both ends in turn, neighbours sum to the mean.
-      piece.head = item / work.row_tiles;
-      const int turn = item % work.row_tiles;
-      const int row_tile = turn % 2 == 0 ? turn / 2 : work.row_tiles - 1 - turn / 2;
-      piece.first_row = row_tile * schedule.row_tile;
-      piece.rows = lesser(schedule.row_tile, piece.rows - piece.first_row);
-    }
-    if (work.row_tiles > 1 && work.cuts == 1) {
-      piece.tiles = tiles_of_rows(problem, work.request, piece.first_row, piece.rows);
-    } else {
-      piece.tiles = tiles_covering(reach(problem, work.request, 0, work.request.tokens - 1));
-    }
-    return piece;
-  }
-
   [[nodiscard]] THRUD_SHARED Piece cut_piece(const AttentionProblem& problem,
-                                             const Schedule& schedule, const RequestWork& work,
-                                             int item, int64_t tiles_start) const {
-    Piece piece = item_of(problem, schedule, work, item);
+                                             const Schedule& schedule, int item,
+                                             int64_t tiles_start) const {
+    const int span = start_.work.span;
+    Piece piece = item_of(problem, schedule, start_.work, item);
     const Range all = piece.tiles;
     const auto tile_at = [&](int64_t cost) {
-      const auto done = clamped<int64_t>(cost - tiles_start, 0, work.span);
-      return all.begin +
-             static_cast<int>(all.size() == work.span ? done : done * all.size() / work.span);
+      const auto done = clamped<int64_t>(cost - tiles_start, 0, span);
+      return all.begin + static_cast<int>(all.size() == span ? done : done * all.size() / span);
     };
     piece.tiles = {tile_at(at_), tile_at((worker_ + 1) * dealt_.run)};
     piece.first_worker = static_cast<int>(tiles_start / dealt_.run);
     piece.index = worker_ - piece.first_worker;
-    piece.count =
-        static_cast<int>((tiles_start + work.span - 1) / dealt_.run) - piece.first_worker + 1;
+    piece.count = static_cast<int>((tiles_start + span - 1) / dealt_.run) - piece.first_worker + 1;
     piece.partial_stride = lesser(schedule.row_tile, problem.q.tokens * problem.group);
     piece.first_partial = (schedule.workers + piece.first_worker) * piece.partial_stride;
     piece.later_partials = piece.first_worker * piece.partial_stride;
-    return piece;
-  }
-
-  THRUD_SHARED static Piece whole_piece(const AttentionProblem& problem, const Schedule& schedule,
-                                        const RequestWork& work, int number) {
-    Piece piece = item_of(problem, schedule, work, number / work.cuts);
-    piece.index = number % work.cuts;
-    piece.count = work.cuts;
-    if (work.cuts == 1) return piece;
-    piece.tiles.begin += piece.index * work.span;
-    piece.tiles.end = lesser(piece.tiles.end, piece.tiles.begin + work.span);
-    const int home =
-        partials_by_token(schedule, problem.q.heads, problem.requests, problem.q.tokens)
-            ? work.request.first_token * problem.q.heads * schedule.max_pieces
-            : work.request.index * schedule.max_partial_rows;
-    piece.partial_stride = work.request.tokens * problem.group;
-    piece.first_partial = home + piece.head * work.cuts * piece.partial_stride + piece.first_row;
-    piece.later_partials = piece.first_partial;
     return piece;
   }
 
@@ -300,12 +297,13 @@ class Cursor {
 
 // The whole of planning, done by one thread. A thread block does the same with a parallel scan.
 inline Cursor start_worker(const AttentionProblem& problem, const Schedule& schedule, int worker) {
-  Load total;
+  Load total{};
   for (int request = 0; request < problem.requests; ++request) {
     total.add(load_of(problem, plan_request(problem, schedule, request)));
   }
-  const Deal dealt = deal(problem, schedule, total);
-  return {dealt, find_start(problem, schedule, dealt, {0, 0}, worker * dealt.run), worker};
+  Start before_first{};
+  before_first.work.request.index = -1;
+  return {deal(problem, schedule, total), before_first, worker};
 }
 
 }  // namespace thrud

@@ -9,7 +9,7 @@ inline constexpr int kBlockWarps = kTileTokens / kBlockTokens;
 inline constexpr int kBlockThreads = 32 * kBlockWarps;
 inline constexpr int kRowTiles[] = {8, 16, 32, 48, 64};
 inline constexpr int kMinStages = 2;
-inline constexpr int kMaxStages = 8;
+inline constexpr int kMaxStages = 6;
 
 // On Hopper, wgmma serves row tiles from here up. mma.sync has the registers for those up to 48.
 inline constexpr int kNarrowestWgmmaTile = 16;
@@ -45,7 +45,7 @@ struct TileShape {
     return greater(query_bytes() + weight_bytes() + stages * stage_bytes(),
                    rows * output_pitch() * 4);
   }
-  [[nodiscard]] THRUD_SHARED constexpr int static_bytes() const { return 80 * rows + 384; }
+  [[nodiscard]] THRUD_SHARED constexpr int static_bytes() const { return 68 * rows + 384; }
 
   // Blocks that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_blocks() const {
@@ -55,9 +55,16 @@ struct TileShape {
   }
 };
 
+// The workspace begins with a Piece for each worker, which tells the merge what to do.
+THRUD_SHARED constexpr int64_t piece_list_bytes(int workers) {
+  return ceil_div<int64_t>(workers * int64_t{sizeof(Piece)}, 256) * 256;
+}
+
 struct TileLaunch {
   Schedule schedule;
   int32_t stages;
+  int32_t prefetched_tiles;  // Into L2, while the previous kernel is still running.
+  bool reads_once;           // No other row tile is expected to want the same keys and values.
   bool clears_unowned_rows;  // One launch of a call does.
 };
 

@@ -38,8 +38,9 @@ void read(const SlotProblem& problem, const Options& options) {
 #pragma omp parallel for num_threads(options.threads) if (worth_threads(problem.k))
   for (int token = 0; token < problem.k.tokens; ++token) {
     for (int head = 0; head < problem.cache.kv_heads; ++head) {
-      read_row(problem.cache, Part::kKey, problem.slots, token, head, problem.k);
-      read_row(problem.cache, Part::kValue, problem.slots, token, head, problem.v);
+      float row[kMaxHeadDim];
+      read_row(problem.cache, Part::kKey, problem.slots, token, head, problem.k, row);
+      read_row(problem.cache, Part::kValue, problem.slots, token, head, problem.v, row);
     }
   }
 }

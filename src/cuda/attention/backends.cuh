@@ -1,0 +1,82 @@
+// The two MMA back ends. Both multiply fragments in registers, 16 rows for each warp, by an operand
+// in shared memory that has one column for each query row.
+//
+// An accumulator is kRows / 2 floats. With g = lane / 4 and c = lane % 4, element i is row
+// g + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2c + i % 2.
+#pragma once
+
+#include <type_traits>
+
+#include "core/tile.h"
+#include "cuda/attention/codecs.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace thrud::cuda {
+
+// The shared operand: for each 8 steps along K, 16 bytes of every query row.
+template <int kRows>
+struct Operand {
+  static constexpr int kChunkBytes = kRows * 16;
+  static constexpr int kStepBytes = 2 * kChunkBytes;  // One MMA's worth.
+
+  THRUD_DEVICE static int offset(int row, int chunk) { return chunk * kChunkBytes + row * 16; }
+};
+
+template <Dtype kType, int kRows>
+struct MmaSync {
+  using Accumulator = float[kRows / 2];
+
+  THRUD_DEVICE static void publish_operand() {}
+  THRUD_DEVICE static void begin() {}
+  THRUD_DEVICE static void end() {}
+  THRUD_DEVICE static void drain() {}
+  THRUD_DEVICE static void pin(Accumulator& /*d*/) {}
+
+  // d[i] += a[i] b.
+  template <int kCount>
+  THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, SharedAddress b) {
+    constexpr int kAtOnce = lesser(kRows, 16);
+    const int lane = ptx::lane_index();
+#pragma unroll
+    for (int row = 0; row < kRows; row += kAtOnce) {
+      uint32_t x[kAtOnce / 4];
+      const int own_row = row + lane % 8 + (kAtOnce == 16 ? lane / 16 * 8 : 0);
+      ptx::load_matrices<false>(x, b + Operand<kRows>::offset(own_row, lane / 8 % 2));
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+        for (int j = 0; j < kAtOnce / 8; ++j) {
+          ptx::mma<kType>(d[i] + row / 2 + 4 * j, a[i], x[2 * j], x[2 * j + 1]);
+        }
+      }
+    }
+  }
+};
+
+// Asynchronous: one batch between begin() and end() runs while the next is being unpacked.
+template <Dtype kType, int kRows>
+struct Wgmma {
+  using Accumulator = float[kRows / 2];
+
+  THRUD_DEVICE static void publish_operand() { ptx::publish_to_wgmma(); }
+  THRUD_DEVICE static void begin() { ptx::wgmma_begin(); }
+  THRUD_DEVICE static void end() {
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+  }
+  THRUD_DEVICE static void drain() { ptx::wgmma_wait<0>(); }
+  THRUD_DEVICE static void pin(Accumulator& d) { ptx::pin(d); }
+
+  template <int kCount>
+  THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, SharedAddress b) {
+    const uint64_t operand = ptx::matrix_descriptor(b, Operand<kRows>::kChunkBytes, 128);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) ptx::wgmma<kType>(d[i], a[i], operand);
+  }
+};
+
+template <Dtype kType, int kRows>
+using Backend = std::conditional_t<ptx::kHasWgmma && kRows >= kNarrowestWgmmaTile,
+                                   Wgmma<kType, kRows>, MmaSync<kType, kRows>>;
+
+}  // namespace thrud::cuda

@@ -1,0 +1,234 @@
+// A codec knows how a format's block of 16 tokens is copied to shared memory, and how it becomes
+// MMA operands in registers from there. Each has:
+//
+//   kType          what the MMA multiplies in
+//   kUnit          what an operand must be multiplied by to give the stored number
+//   copy           one warp copies a block's keys or values
+//   load           a slice of the channels, 16 to a fragment: as tokens x channels, or transposed
+//   query_word     where each pair of 16 channels lies in a fragment; q must match it
+//   value_channel  which of 16 channels each row of a transposed fragment is
+#pragma once
+
+#include "core/decode.h"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/memory.cuh"
+
+namespace thrud::cuda {
+
+using ptx::Fragment;
+using ptx::SharedAddress;
+
+inline constexpr int kGroupChannels = 64;
+inline constexpr int kCopyBytes = 16;
+
+struct NaturalOrder {
+  THRUD_DEVICE static constexpr int query_word(int pair) { return pair; }
+  THRUD_DEVICE static constexpr int value_channel(int row) { return row; }
+};
+
+// ldmatrix gives 8 x 8 quarters with the token halves adjacent. Values have tokens as columns.
+template <bool kTransposed>
+THRUD_DEVICE Fragment from_quarters(uint32_t early_low, uint32_t late_low, uint32_t early_high,
+                                    uint32_t late_high) {
+  if constexpr (kTransposed) return {{early_low, early_high, late_low, late_high}};
+  return {{early_low, late_low, early_high, late_high}};
+}
+
+// Plain formats: a row for each token, its 16-byte chunks permuted so that ldmatrix meets no bank
+// conflict.
+template <int kRowBytes>
+struct PlainRows {
+  static constexpr bool kPacked = false;
+  static constexpr int kChunks = kRowBytes / kCopyBytes;
+
+  THRUD_DEVICE static int offset(int token, int chunk) {
+    const int twist = kChunks >= 8 ? token % 8 : token / 2 % 4;
+    return token * kRowBytes + (chunk & ~7) * kCopyBytes + ((chunk & 7) ^ twist) * kCopyBytes;
+  }
+
+  // The lane's row for an ldmatrix of chunks `chunk` and `chunk + 1`.
+  THRUD_DEVICE static int matrix_row(int chunk) {
+    return offset(ptx::lane_index() % kBlockTokens, chunk + ptx::lane_index() / kBlockTokens);
+  }
+
+  THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* from, const CacheSide& side,
+                                Part /*part*/, uint64_t policy) {
+    constexpr int kTokensAtOnce = ptx::kWarpSize / kChunks;
+    const int token = ptx::lane_index() / kChunks;
+    const int chunk = ptx::lane_index() % kChunks;
+    from += token * side.token_stride + chunk * kCopyBytes;
+#pragma unroll
+    for (int done = 0; done < kBlockTokens; done += kTokensAtOnce) {
+      ptx::copy_16_async(to + done / 8 * 8 * kRowBytes + offset(token + done % 8, chunk), from,
+                         policy);
+      from += kTokensAtOnce * side.token_stride;
+    }
+  }
+
+  THRUD_DEVICE static void prefetch(const uint8_t* from, const CacheSide& side) {
+    const int lane = ptx::lane_index();
+    for (int at = lane / kBlockTokens * 128; at < kRowBytes; at += 256) {
+      ptx::prefetch_line(from + lane % kBlockTokens * side.token_stride + at);
+    }
+  }
+
+  // A weight of 0 does not hide a NaN, so values that nobody sees must go. A lane clears half a
+  // row.
+  THRUD_DEVICE static void clear_token(SharedAddress block) {
+    const int lane = ptx::lane_index();
+    const SharedAddress half =
+        block + (lane % kBlockTokens * 2 + lane / kBlockTokens) * kRowBytes / 2;
+    for (int at = 0; at < kRowBytes / 2; at += kCopyBytes) ptx::store_shared(half + at, uint4{});
+  }
+};
+
+template <Dtype kStored, int kDim>
+struct SixteenBitCodec : PlainRows<2 * kDim>, NaturalOrder {
+  static constexpr Dtype kType = kStored;
+  static constexpr float kUnit = 1;
+  static constexpr bool kTakesRawQueries = true;
+
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static void load(Fragment (&a)[kCount], SharedAddress block, int slice) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      uint32_t x[4];
+      ptx::load_matrices<kTransposed>(
+          x, block + PlainRows<2 * kDim>::matrix_row(2 * (slice * kCount + i)));
+      a[i] = from_quarters<kTransposed>(x[0], x[1], x[2], x[3]);
+    }
+  }
+};
+
+template <int kDim>
+struct Fp8Codec : PlainRows<kDim> {
+  static constexpr Dtype kType = Dtype::kFp16;
+  static constexpr float kUnit = ptx::kHasFp8Convert ? 1 : 256;
+  static constexpr bool kTakesRawQueries = false;
+
+  // ldmatrix moves pairs of bytes, so a lane gets channels 4c to 4c + 3 of a key, and channels 2g
+  // and 2g + 1 of two values.
+  THRUD_DEVICE static constexpr int query_word(int pair) { return pair / 2 + pair % 2 * 4; }
+  THRUD_DEVICE static constexpr int value_channel(int row) { return row % 8 * 2 + row / 8; }
+
+  // Bytes 0 and 1 of x, or 2 and 3 if kHigh. Transposed: bytes 0 and 2, or 1 and 3.
+  template <bool kTransposed, bool kHigh>
+  THRUD_DEVICE static uint32_t widen(uint32_t x) {
+    if constexpr (ptx::kHasFp8Convert) {
+      if constexpr (kTransposed) x = __byte_perm(x, 0, 0x3120);
+      return ptx::fp16_from_e4m3(static_cast<uint16_t>(kHigh ? x >> 16 : x));
+    } else {
+      // Moved down a bit, an e4m3 magnitude is the fp16 number value x 2^-8.
+      const uint32_t tops =
+          kTransposed ? x << (kHigh ? 0 : 8) : __byte_perm(x, 0, kHigh ? 0x3424 : 0x1404);
+      return ptx::masked_or(tops >> 1, 0x3F803F80, tops & 0x80008000);
+    }
+  }
+
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static void load(Fragment (&a)[kCount], SharedAddress block, int slice) {
+    constexpr int kAtOnce = lesser(kCount, 2);
+#pragma unroll
+    for (int i = 0; i < kCount; i += kAtOnce) {
+      uint32_t x[2 * kAtOnce];
+      ptx::load_matrices<kTransposed>(x, block + PlainRows<kDim>::matrix_row(slice * kCount + i));
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        a[i + j] = from_quarters<kTransposed>(
+            widen<kTransposed, false>(x[2 * j]), widen<kTransposed, false>(x[2 * j + 1]),
+            widen<kTransposed, true>(x[2 * j]), widen<kTransposed, true>(x[2 * j + 1]));
+      }
+    }
+  }
+};
+
+// core/fp6.h has the layout, which is the same in shared memory.
+template <int kDim>
+struct Fp6Codec : NaturalOrder {
+  static constexpr Dtype kType = Dtype::kFp16;
+  static constexpr float kUnit = 16384;
+  static constexpr bool kTakesRawQueries = false;
+  static constexpr bool kPacked = true;
+  static constexpr int kCodeBytes = block_layout(Format::kFp6, kDim).key_bytes;
+  static constexpr int kScaleBytes = block_layout(Format::kFp6, kDim).scale_bytes;
+
+  // The scales travel with the keys.
+  THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* from, const CacheSide& /*side*/,
+                                Part part, uint64_t policy) {
+    const int own = ptx::lane_index() * kCopyBytes;
+    const int bytes = kCodeBytes + (part == Part::kKey ? kScaleBytes : 0);
+    constexpr int kStep = ptx::kWarpSize * kCopyBytes;
+#pragma unroll
+    for (int done = 0; done < kCodeBytes + kScaleBytes; done += kStep) {
+      if (done + kStep <= kCodeBytes || done + own < bytes) {
+        ptx::copy_16_async(to + own + done, from + own + done, policy);
+      }
+    }
+  }
+
+  THRUD_DEVICE static void prefetch(const uint8_t* from, const CacheSide& /*side*/) {
+    const int at = ptx::lane_index() * 128;
+    if (at < kCodeBytes + 128) ptx::prefetch_line(from + lesser(at, kCodeBytes - 1));
+  }
+
+  // x is the key's scale and y the value's.
+  THRUD_DEVICE static float2 scales(SharedAddress key_block, int token) {
+    return ptx::unpack(Dtype::kBf16, ptx::load_shared(key_block + kCodeBytes + 4 * token));
+  }
+
+  // Field j of two words, as fp16: the sign goes to bit 15, and the magnitude to bits 11 to 7.
+  THRUD_DEVICE static uint32_t widen(uint32_t nibbles, uint32_t pairs, int j) {
+    const uint32_t placed = j % 4 == 3 ? nibbles >> 4 : nibbles << (8 - 4 * (j % 4));
+    return ptx::masked_or(placed, 0x0F000F00, pairs << j & 0x80808080);
+  }
+
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static void load(Fragment (&a)[kCount], SharedAddress block, int slice) {
+    const int lane = ptx::lane_index();
+    const int first_field = slice % (4 / kCount) * 2 * kCount;
+    const SharedAddress rows =
+        block + slice / (4 / kCount) * fp6::kGroupBytes + lane % kBlockTokens * fp6::kChunkRowBytes;
+
+    // Each is for the early tokens, then the late ones.
+    uint32_t nibbles[4];
+    uint32_t pairs[2];
+    if constexpr (kCount == 4) {
+      ptx::load_matrices<kTransposed>(nibbles, rows + lane / kBlockTokens * fp6::kChunkBytes);
+      ptx::load_matrices<kTransposed>(pairs, rows + 2 * fp6::kChunkBytes);
+    } else {
+      // Part of a group: one nibble chunk and the third, shifted so that the part is field 0.
+      const int chunk = lane < kBlockTokens ? first_field / 4 : 2;
+      ptx::load_matrices<kTransposed>(nibbles, rows + chunk * fp6::kChunkBytes);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        pairs[half] = nibbles[2 + half] << first_field;
+        if constexpr (kCount == 1) nibbles[half] >>= 4 * (first_field % 4);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto field = [&](int half, int j) {
+        return widen(nibbles[j / 4 * 2 + half], pairs[half], j);
+      };
+      a[i] = from_quarters<kTransposed>(field(0, 2 * i), field(1, 2 * i), field(0, 2 * i + 1),
+                                        field(1, 2 * i + 1));
+    }
+  }
+};
+
+template <Format kFormat, int kDim>
+struct Codec;
+
+template <int kDim>
+struct Codec<Format::kBf16, kDim> : SixteenBitCodec<Dtype::kBf16, kDim> {};
+
+template <int kDim>
+struct Codec<Format::kFp16, kDim> : SixteenBitCodec<Dtype::kFp16, kDim> {};
+
+template <int kDim>
+struct Codec<Format::kFp8, kDim> : Fp8Codec<kDim> {};
+
+template <int kDim>
+struct Codec<Format::kFp6, kDim> : Fp6Codec<kDim> {};
+
+}  // namespace thrud::cuda

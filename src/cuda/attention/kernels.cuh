@@ -1,0 +1,24 @@
+// The attention kernels of one format and head dim, which are compiled in a file of their own.
+#pragma once
+
+#include "cuda/attention/partials.cuh"
+#include "cuda/cuda.h"
+
+namespace thrud::cuda {
+
+template <Format kFormat, int kDim>
+void launch_tiles(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
+                  const Queue& queue);
+
+struct Kernels {
+  Format format;
+  int head_dim;
+  decltype(&launch_tiles<Format::kBf16, 64>) tiles;
+
+  template <Format kFormat, int kDim>
+  static constexpr Kernels of() {
+    return {kFormat, kDim, launch_tiles<kFormat, kDim>};
+  }
+};
+
+}  // namespace thrud::cuda

@@ -1,0 +1,91 @@
+// Writing finished rows.
+#pragma once
+
+#include "cuda/attention/anchor.cuh"
+#include "cuda/attention/view.cuh"
+
+namespace thrud::cuda {
+
+// Where a row of the result goes.
+struct OutputRow {
+  int token;  // Of q.
+  int head;
+
+  THRUD_DEVICE static OutputRow of(const AttentionProblem& problem, const Piece& piece, int row) {
+    const RowPlace place = place_of(problem, piece, row);
+    return {piece.request.first_token + place.token, place.head};
+  }
+
+  // Adds the sink and writes the LSE. Returns the share of the whole that the keys have.
+  [[nodiscard]] THRUD_DEVICE float finish(const AttentionProblem& problem, const Denominator& keys,
+                                          bool writes_lse) const {
+    const float sink = problem.sinks == nullptr ? -INFINITY : problem.sinks[head] * kLog2E;
+    const float top = fmaxf(keys.top, sink);
+    const float own = keys.against(top);
+    const float whole = own + ptx::exp2_fast(sink - top);
+    if (writes_lse && problem.lse != nullptr) {
+      problem.lse[token * problem.q.heads + head] = (top + ptx::log2_fast(whole)) * kLn2;
+    }
+    return own == 0 ? 0 : __fdividef(own, whole);
+  }
+
+  [[nodiscard]] THRUD_DEVICE uint8_t* address(const AttentionProblem& problem) const {
+    return problem.out.row(token, head);
+  }
+};
+
+THRUD_DEVICE float4 scaled(float4 x, float factor) {
+  return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
+}
+
+// Tensors may have any stride, so a row may be aligned only to its elements.
+THRUD_DEVICE void store_four(uint8_t* row, Dtype dtype, int channel, float4 x) {
+  const bool aligned = reinterpret_cast<uintptr_t>(row) % (4 * bytes_of(dtype)) == 0;
+  if (dtype == Dtype::kFp32) {
+    float* to = reinterpret_cast<float*>(row) + channel;
+    if (aligned) {
+      *reinterpret_cast<float4*>(to) = x;
+    } else {
+      to[0] = x.x;
+      to[1] = x.y;
+      to[2] = x.z;
+      to[3] = x.w;
+    }
+    return;
+  }
+  uint16_t* to = reinterpret_cast<uint16_t*>(row) + channel;
+  const uint2 pairs{ptx::pack(dtype, x.x, x.y), ptx::pack(dtype, x.z, x.w)};
+  if (aligned) {
+    *reinterpret_cast<uint2*>(to) = pairs;
+  } else {
+    to[0] = static_cast<uint16_t>(pairs.x);
+    to[1] = static_cast<uint16_t>(pairs.x >> 16);
+    to[2] = static_cast<uint16_t>(pairs.y);
+    to[3] = static_cast<uint16_t>(pairs.y >> 16);
+  }
+}
+
+// Gives the rows that no request owns the result of seeing nothing, a warp to a row. Finding them
+// costs a trip to memory, so only the last blocks do it: they are the likeliest to be idle.
+THRUD_DEVICE void clear_unowned_rows(const AttentionProblem& problem) {
+  const int blocks = ceil_div(static_cast<int>(gridDim.x), 4);
+  const int block = static_cast<int>(gridDim.x) - 1 - ptx::block_index();
+  if (block >= blocks) return;
+  const int begin = first_token_of(problem, 0);
+  const Range owned{begin, greater(first_token_of(problem, problem.requests), begin)};
+  const int warps = static_cast<int>(blockDim.x) / ptx::kWarpSize;
+  const int heads = problem.q.heads;
+#pragma unroll 1
+  for (int index = block * warps + ptx::warp_index();
+       index < (problem.q.tokens - owned.size()) * heads; index += blocks * warps) {
+    const int token = index / heads;
+    const OutputRow row{token < owned.begin ? token : token + owned.size(), index % heads};
+    const float zero = row.finish(problem, Denominator::empty(), ptx::lane_index() == 0);
+#pragma unroll 1
+    for (int channel = ptx::lane_index(); channel < problem.q.dim; channel += ptx::kWarpSize) {
+      store_element(row.address(problem), problem.out.dtype, channel, zero);
+    }
+  }
+}
+
+}  // namespace thrud::cuda

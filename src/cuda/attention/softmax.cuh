@@ -1,0 +1,214 @@
+// The running softmax of the tile kernel. A warp's scores are its 16 tokens x all the query rows,
+// so a row is spread over the whole block, and what is known about it lives in shared memory.
+#pragma once
+
+#include "cuda/attention/anchor.cuh"
+#include "cuda/attention/queries.cuh"
+
+namespace thrud::cuda {
+
+template <int kRows>
+struct RowTable {
+  alignas(16) ScoreMap maps[kRows];
+  alignas(16) Anchor anchors[kRows];
+  alignas(16) Visible visible[kRows];
+  alignas(16) Anchor from_warps[kRows][kBlockWarps];
+  alignas(16) float factors[kRows];
+
+  // A barrier must follow. Rows past the piece's copy its last row's mask.
+  THRUD_DEVICE void reset(const AttentionProblem& problem, const Piece& piece) {
+    const int row = ptx::thread_index();
+    if (row >= kRows) return;
+    anchors[row] = Anchor::none();
+    const int token = place_of(problem, piece, lesser(row, piece.rows - 1)).token;
+    visible[row] = visible_to(problem, piece.request, token);
+  }
+};
+
+// Accumulator element i of this lane belongs to this query row, and to this of the warp's 16 rows.
+THRUD_DEVICE int query_row_of(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
+THRUD_DEVICE int matrix_row_of(int i) { return ptx::lane_index() / 4 + i / 2 % 2 * 8; }
+
+template <class Codec, int kRows>
+class Softmax {
+ public:
+  using Scores = float[kRows / 2];
+
+  THRUD_DEVICE explicit Softmax(RowTable<kRows>& table) : table_(table) {}
+
+  // From the MMA's products to scores. Takes the tokens' scales from the block of keys.
+  THRUD_DEVICE void scale(Scores& scores, SharedAddress key_block, float softcap) {
+    float key_scales[2] = {1, 1};
+    if constexpr (Codec::kPacked) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 scales = Codec::scales(key_block, matrix_row_of(2 * half));
+        key_scales[half] = scales.x;
+        value_scales_[half] = scales.y;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      const ScoreMap map = table_.maps[query_row_of(i)];
+      scores[i] = Codec::kPacked ? fmaf(scores[i] * key_scales[i / 2 % 2], map.factor, map.offset)
+                                 : __fmul_rn(scores[i], map.factor);
+    }
+    if (softcap == 0) return;
+#pragma unroll
+    for (float& score : scores) score = capped(score, softcap);
+  }
+
+  // By selection, since bytes that nobody sees may decode to NaN.
+  THRUD_DEVICE void mask(Scores& scores, int first_position, int step_start,
+                         const Visible& by_any) {
+    const int own = first_position + matrix_row_of(0);
+    const auto sees = [&](const Visible& visible, int half) {
+      return visible.contains(own + 8 * half, step_start);
+    };
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      if (!sees(table_.visible[query_row_of(i)], i / 2 % 2)) scores[i] = -INFINITY;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (Codec::kPacked && !sees(by_any, half)) value_scales_[half] = 0;
+    }
+  }
+
+  // Writes the tile's weights as the MMA's shared operand, rescaling `output` first if an anchor
+  // must move. It ends with a barrier.
+  template <class Mma, int kSlices>
+  THRUD_DEVICE void update(const Scores& scores, Scores (&output)[kSlices], SharedAddress weights,
+                           bool first_tile) {
+    float terms[kRows / 4];
+    bool moving = first_tile;
+    while (true) {
+      if (moving) move_anchors(scores, output);
+      const bool passed = weigh(scores, weights, terms);
+      Mma::publish_operand();
+      if (__syncthreads_or(passed) == 0 || moving) break;
+      moving = true;
+    }
+#pragma unroll
+    for (int column = 0; column < kRows / 4; ++column) sums_[column] += terms[column];
+  }
+
+  // Leaves each warp's part of each denominator in the table. A barrier must follow.
+  THRUD_DEVICE void share_sums() {
+#pragma unroll
+    for (int column = 0; column < kRows / 4; ++column) {
+      float sum = sums_[column];
+#pragma unroll
+      for (int distance = 4; distance < ptx::kWarpSize; distance *= 2) {
+        sum += __shfl_xor_sync(ptx::kAllLanes, sum, distance);
+      }
+      if (ptx::lane_index() < 4) own_entry(column).score = sum;
+    }
+  }
+
+  [[nodiscard]] THRUD_DEVICE float shared_sum(int row) const {
+    const Anchor* parts = table_.from_warps[row];
+    return (parts[0].score + parts[1].score) + (parts[2].score + parts[3].score);
+  }
+
+ private:
+  // A lane has kRows / 4 query rows, here called columns, and two tokens of each.
+  THRUD_DEVICE static int element(int column, int half) {
+    return column / 2 * 4 + half * 2 + column % 2;
+  }
+
+  THRUD_DEVICE Anchor& own_entry(int column) {
+    return table_.from_warps[query_row_of(element(column, 0))][ptx::warp_index()];
+  }
+
+  [[nodiscard]] THRUD_DEVICE float log_scale(int half) const {
+    return Codec::kPacked ? log_value_scale(value_scales_[half]) : 0;
+  }
+
+  // True if a weight is past the limit, and so of no use.
+  THRUD_DEVICE bool weigh(const Scores& scores, SharedAddress weights,
+                          float (&terms)[kRows / 4]) const {
+    float highest[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+    for (int column = 0; column < kRows / 4; column += 2) {
+      const Anchor* anchors = table_.anchors + query_row_of(element(column, 0));
+      uint32_t pairs[2];
+      float2 term[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float x = anchors[0].exponent(scores[element(column, half)]);
+        const float y = anchors[1].exponent(scores[element(column + 1, half)]);
+        highest[half] = fmaxf(highest[half], fmaxf(x, y));
+        term[half] = {ptx::exp2_fast(x), ptx::exp2_fast(y)};
+        const float scale = Codec::kPacked ? value_scales_[half] : 1;
+        pairs[half] = ptx::pack(Codec::kType, term[half].x * scale, term[half].y * scale);
+        // bf16 is coarse enough that the denominator should sum what was really multiplied.
+        if constexpr (Codec::kType == Dtype::kBf16)
+          term[half] = ptx::unpack(Dtype::kBf16, pairs[half]);
+      }
+      terms[column] = term[0].x + term[1].x;
+      terms[column + 1] = term[0].y + term[1].y;
+      store_weights(weights, 4 * column, pairs);
+    }
+    return fmaxf(highest[0] + log_scale(0), highest[1] + log_scale(1)) > kWeightLimit;
+  }
+
+  // The warp's 16 tokens for query rows [row, row + 8).
+  THRUD_DEVICE static void store_weights(SharedAddress weights, int row,
+                                         const uint32_t (&pairs)[2]) {
+    const int lane = ptx::lane_index();
+    const int chunk = 2 * ptx::warp_index();
+    if constexpr (ptx::kHasStoreMatrix) {
+      ptx::store_matrices_transposed(
+          weights + Operand<kRows>::offset(row + lane % 8, chunk + lane / 8 % 2), pairs[0],
+          pairs[1]);
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        ptx::store_shared(weights + Operand<kRows>::offset(row, chunk + half) + 4 * lane,
+                          ptx::transpose_matrix(pairs[half]));
+      }
+    }
+  }
+
+  template <int kSlices>
+  THRUD_DEVICE void move_anchors(const Scores& scores, Scores (&output)[kSlices]) {
+#pragma unroll
+    for (int column = 0; column < kRows / 4; ++column) {
+      Anchor best = Anchor{scores[element(column, 0)], log_scale(0)}.or_heavier(
+          {scores[element(column, 1)], log_scale(1)});
+#pragma unroll
+      for (int distance = 4; distance < ptx::kWarpSize; distance *= 2) {
+        if constexpr (Codec::kPacked) {
+          best = best.or_heavier(best.shuffled(distance));
+        } else {
+          best.score = fmaxf(best.score, __shfl_xor_sync(ptx::kAllLanes, best.score, distance));
+        }
+      }
+      if (ptx::lane_index() < 4) own_entry(column) = best;
+    }
+    __syncthreads();
+    if (const int row = ptx::thread_index(); row < kRows) {
+      const Anchor* best = table_.from_warps[row];
+      table_.factors[row] = table_.anchors[row].follow(
+          best[0].or_heavier(best[1]).or_heavier(best[2].or_heavier(best[3])));
+    }
+    __syncthreads();
+#pragma unroll
+    for (int column = 0; column < kRows / 4; ++column) {
+      const float factor = table_.factors[query_row_of(element(column, 0))];
+      sums_[column] *= factor;
+#pragma unroll
+      for (Scores& slice : output) {
+        slice[element(column, 0)] *= factor;
+        slice[element(column, 1)] *= factor;
+      }
+    }
+  }
+
+  RowTable<kRows>& table_;
+  float sums_[kRows / 4] = {};
+  float value_scales_[2] = {};
+};
+
+}  // namespace thrud::cuda

@@ -1,0 +1,53 @@
+// What the rows of a piece see, taken together.
+#pragma once
+
+#include "core/schedule.h"
+#include "cuda/ptx/arch.cuh"
+
+namespace thrud::cuda {
+
+struct RowPlace {
+  int token;  // Of the request.
+  int head;   // Query head.
+};
+
+THRUD_DEVICE RowPlace place_of(const AttentionProblem& problem, const Piece& piece, int row) {
+  const int token = (piece.first_row + row) / problem.group;
+  return {token, (piece.head - token) * problem.group + piece.first_row + row};
+}
+
+struct View {
+  Visible by_any;
+  Range by_all;
+
+  // A whole warp calls this.
+  THRUD_DEVICE static View of(const AttentionProblem& problem, const Piece& piece) {
+    const int first = place_of(problem, piece, 0).token;
+    const int last = place_of(problem, piece, piece.rows - 1).token;
+    const Range range = reach(problem, piece.request, first, last);
+    View view{{range.begin, range.end, 0}, seen_by_all(problem, piece.request, first, last)};
+    if (problem.tree_mask == nullptr || range.size() == 0) return view;
+
+    int begin = range.end;
+    uint64_t shown = 0;
+#pragma unroll 1
+    for (int token = first + ptx::lane_index(); token <= last; token += ptx::kWarpSize) {
+      const Visible visible = visible_to(problem, piece.request, token);
+      if (visible.end == 0) continue;
+      begin = lesser(begin, visible.begin);
+      shown |= ~visible.hidden;
+    }
+    const auto any = [](uint64_t bits) -> uint64_t {
+      return __reduce_or_sync(ptx::kAllLanes, static_cast<uint32_t>(bits));
+    };
+    view.by_any = {__reduce_min_sync(ptx::kAllLanes, begin), range.end,
+                   ~(any(shown) | any(shown >> 32) << 32)};
+    return view;
+  }
+
+  [[nodiscard]] THRUD_DEVICE bool needs_mask(int first_position, int count) const {
+    return first_position < by_all.begin || first_position + count > by_all.end;
+  }
+};
+
+}  // namespace thrud::cuda

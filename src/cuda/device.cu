@@ -1,0 +1,104 @@
+#include <cuda.h>
+
+#include <mutex>
+
+#include "cuda/launch.cuh"
+
+namespace thrud::cuda {
+namespace {
+
+// Never run. Its attributes tell which of the build's architectures a device loads.
+__global__ void marker() {}
+
+DeviceInfo query(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "to describe the GPU");
+  cudaFuncAttributes code{};
+  const cudaError_t found = cudaFuncGetAttributes(&code, marker);
+  if (found == cudaErrorNoKernelImageForDevice || found == cudaErrorInvalidDeviceFunction) {
+    (void)cudaGetLastError();
+    code.ptxVersion = 0;
+  } else {
+    check(found, "to load Thrud's kernels");
+  }
+  return {properties.name,
+          properties.major * 10 + properties.minor,
+          code.ptxVersion,
+          properties.multiProcessorCount,
+          static_cast<int>(properties.sharedMemPerBlockOptin),
+          static_cast<int>(properties.sharedMemPerMultiprocessor)};
+}
+
+int device_count() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess) {
+    (void)cudaGetLastError();
+    fail(Fault::kDevice, "no CUDA device can be used: ", cudaGetErrorString(status));
+  }
+  return lesser(count, kMaxDevices);
+}
+
+// Through the runtime, so that the library loads where there is no driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kCuda12 = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kCuda12, cudaEnableDefault, nullptr),
+        "to find a driver function");
+  return reinterpret_cast<Function*>(function);
+}
+
+CUcontext current_context() {
+  static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  get(&context);
+  return context;
+}
+
+auto* context_setter() {
+  static auto* const set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  return set;
+}
+
+}  // namespace
+
+const DeviceInfo& device_info(int index) {
+  static std::once_flag asked[kMaxDevices];
+  static DeviceInfo known[kMaxDevices];
+  std::call_once(asked[index], [&] { known[index] = query(index); });
+  return known[index];
+}
+
+// It restores the context, not the device: setting device 0 on a thread that had none would
+// create a context there, at the cost of hundreds of megabytes.
+DeviceScope::DeviceScope(int index) {
+  static const int count = device_count();
+  require(index >= 0 && index < count, "context.device_index is ", index, " but there are ", count,
+          " CUDA devices");
+  int current = 0;
+  check(cudaGetDevice(&current), "to find the current GPU");
+  if (current == index) return;
+  previous_context_ = current_context();
+  context_setter();  // Any failure to find it must come now, not in the destructor.
+  check(cudaSetDevice(index), "to select the GPU");
+  switched_ = true;
+}
+
+DeviceScope::~DeviceScope() {
+  if (switched_) context_setter()(static_cast<CUcontext>(previous_context_));
+}
+
+void allow_shared_memory(const void* kernel, int device) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel");
+  const int dynamic =
+      device_info(device).shared_per_block - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic),
+        "to raise a kernel's shared memory");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "to raise a kernel's shared memory");
+}
+
+}  // namespace thrud::cuda

@@ -1,0 +1,51 @@
+// Launching a kernel.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+
+#include "core/error.h"
+#include "cuda/cuda.h"
+
+namespace thrud::cuda {
+
+inline constexpr int kMaxDevices = 64;
+
+inline void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  (void)cudaGetLastError();
+  fail(Fault::kDevice, "CUDA failed ", doing, ": ", cudaGetErrorString(status));
+}
+
+// Allows a kernel all the shared memory there is. Small kernels get the same split of L1 and shared
+// memory as large ones, since kernels with different splits cannot share a multiprocessor.
+void allow_shared_memory(const void* kernel, int device);
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+// Every kernel must call ptx::wait_for_predecessor() before it writes, or relies on what it reads.
+template <auto kKernel, class... Arguments>
+void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
+  static std::atomic<bool> prepared[kMaxDevices];
+  if (!prepared[queue.device].load(std::memory_order_acquire)) {
+    allow_shared_memory(reinterpret_cast<const void*>(kKernel), queue.device);
+    prepared[queue.device].store(true, std::memory_order_release);
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks,
+                                  dim3(grid.threads),
+                                  static_cast<size_t>(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(queue.stream),
+                                  &overlap,
+                                  queue.dependent_launch ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kKernel, arguments...), "to launch a kernel");
+}
+
+}  // namespace thrud::cuda

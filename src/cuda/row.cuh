@@ -1,0 +1,126 @@
+// A row of q, k or v spread over neighbouring lanes, 16 channels each.
+#pragma once
+
+#include "core/cache.h"
+#include "core/rotation.h"
+#include "cuda/ptx/math.cuh"
+
+namespace thrud::cuda {
+
+inline constexpr int kSliceChannels = 16;
+
+// A lane's channels as they are in memory.
+struct RawSlice {
+  uint32_t pairs[kSliceChannels / 2];
+
+  [[nodiscard]] THRUD_DEVICE uint4 half(int i) const {
+    return {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+  }
+};
+
+// Tensors may have any stride, so a row may be only 2-byte aligned.
+THRUD_DEVICE RawSlice load_slice(const uint8_t* row, int first_channel) {
+  const auto* from = reinterpret_cast<const uint16_t*>(row) + first_channel;
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(uint4) == 0) {
+    const uint4 a = reinterpret_cast<const uint4*>(from)[0];
+    const uint4 b = reinterpret_cast<const uint4*>(from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+  RawSlice raw;
+#pragma unroll
+  for (int i = 0; i < kSliceChannels / 2; ++i) {
+    raw.pairs[i] = from[2 * i] | uint32_t{from[2 * i + 1]} << 16;
+  }
+  return raw;
+}
+
+// Every lane of the warp must take part in the methods that look at the whole row.
+template <int kDim>
+struct RowSlice {
+  static constexpr int kLanes = kDim / kSliceChannels;
+
+  float x[kSliceChannels];
+
+  THRUD_DEVICE static int first_channel() { return ptx::thread_index() % kLanes * kSliceChannels; }
+
+  THRUD_DEVICE static RowSlice widened(const RawSlice& raw, Dtype dtype) {
+    RowSlice slice;
+#pragma unroll
+    for (int i = 0; i < kSliceChannels / 2; ++i) {
+      const float2 pair = ptx::unpack(dtype, raw.pairs[i]);
+      slice.x[2 * i] = pair.x;
+      slice.x[2 * i + 1] = pair.y;
+    }
+    return slice;
+  }
+
+  // One head of a calibration array, or `absent` everywhere if there is none.
+  THRUD_DEVICE static RowSlice calibration(const float* array, int head, float absent) {
+    RowSlice slice;
+#pragma unroll
+    for (int i = 0; i < kSliceChannels; i += 4) {
+      float4 four{absent, absent, absent, absent};
+      const int at = head * kDim + first_channel() + i;
+      if (array != nullptr) four = *reinterpret_cast<const float4*>(array + at);
+      slice.x[i] = four.x;
+      slice.x[i + 1] = four.y;
+      slice.x[i + 2] = four.z;
+      slice.x[i + 3] = four.w;
+    }
+    return slice;
+  }
+
+  // x = signs * x / sqrt(d): the first half of the rotation.
+  THRUD_DEVICE void apply_signs() {
+    const auto flips =
+        static_cast<uint32_t>(rotation_signs(first_channel() / 64) >> (first_channel() % 64));
+    const float norm = 1.0F / sqrtf(kDim);
+#pragma unroll
+    for (int i = 0; i < kSliceChannels; ++i) x[i] *= (flips >> i & 1) != 0 ? -norm : norm;
+  }
+
+  // x = H x: the second half.
+  THRUD_DEVICE void apply_hadamard() {
+#pragma unroll
+    for (int half = 1; half < kSliceChannels; half *= 2) {
+#pragma unroll
+      for (int i = 0; i < kSliceChannels; ++i) {
+        if ((i & half) != 0) continue;
+        const float difference = x[i] - x[i + half];
+        x[i] += x[i + half];
+        x[i + half] = difference;
+      }
+    }
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      const float sign = (ptx::lane_index() & distance) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+      for (float& own : x) own = fmaf(own, sign, __shfl_xor_sync(ptx::kAllLanes, own, distance));
+    }
+  }
+
+  // NaN if the row holds one.
+  [[nodiscard]] THRUD_DEVICE float largest_magnitude() const {
+    float largest = 0;
+#pragma unroll
+    for (const float own : x) largest = ptx::max_or_nan(largest, fabsf(own));
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      largest = ptx::max_or_nan(largest, __shfl_xor_sync(ptx::kAllLanes, largest, distance));
+    }
+    return largest;
+  }
+
+  [[nodiscard]] THRUD_DEVICE float dot(const RowSlice& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kSliceChannels; ++i) sum = fmaf(x[i], other.x[i], sum);
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      sum += __shfl_xor_sync(ptx::kAllLanes, sum, distance);
+    }
+    return sum;
+  }
+};
+
+}  // namespace thrud::cuda
