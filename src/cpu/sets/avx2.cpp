@@ -71,13 +71,13 @@ struct Isa {
   }
 
   static Bytes decode_e2m3(Bytes nibbles, Bytes lows, Bytes signs, Bytes bit) {
-    const auto even = as<Bytes>(twice(load<__m128i>(kE2m3Eighths[0])));
-    const auto odd = as<Bytes>(twice(load<__m128i>(kE2m3Eighths[1])));
-    const auto step = as<Bytes>(look_up(raw(odd - even), raw(nibbles)));
-    const Bytes magnitude =
-        as<Bytes>(look_up(raw(even), raw(nibbles))) + (step & ((lows & bit) == bit));
-    const Bytes negative = (signs & bit) == bit;
-    return (magnitude ^ negative) - negative;
+    const auto negative_if_set = [&](Bytes bits) {
+      return _mm256_add_epi8(raw(bits & bit), _mm256_set1_epi8(0x7F));
+    };
+    const __m256i even = look_up(twice(load<__m128i>(kE2m3Eighths[0])), raw(nibbles));
+    const __m256i odd = look_up(twice(load<__m128i>(kE2m3Eighths[1])), raw(nibbles));
+    const __m256i magnitude = _mm256_blendv_epi8(even, odd, negative_if_set(lows));
+    return as<Bytes>(_mm256_sign_epi8(magnitude, negative_if_set(signs)));
   }
 
  private:
