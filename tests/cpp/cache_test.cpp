@@ -1,0 +1,169 @@
+// Append and read.
+#include <algorithm>
+#include <cmath>
+
+#include "core/numbers.h"
+#include "support/fixture.h"
+#include "support/random.h"
+
+namespace thrud_test {
+namespace {
+
+THRUD_TEST_SUITE(Caches, every_target());
+
+// The relative L2 error of storing normal numbers.
+double error_bound(thrud_format format) {
+  constexpr double kBounds[] = {0.002, 0.0003, 0.03, 0.031};
+  if (format >= std::ssize(kBounds)) throw std::logic_error("this format needs an error bound");
+  return kBounds[format];
+}
+
+TEST_P(Caches, ReadGivesBackWhatWasAppended) {
+  Random random(format());
+  for (int draw = 0; draw < draws(24); ++draw) {
+    CacheSpec spec{.format = format(),
+                   .num_pages = 7,
+                   .page_size = random.pick({16, 48}),
+                   .kv_heads = random.between(1, 5),
+                   .head_dim = 64 << draw % 3,
+                   .layout = static_cast<Layout>(draw % 4),
+                   .page_gap = random.pick({0, 48})};
+    spec.draw_scales(draw);
+    spec.key_gain.assign(spec.key_gain.size(), 2);
+    for (float& offset : spec.key_offset) offset /= 8;
+    Cache cache(device(), spec);
+
+    std::vector<int64_t> slots = first_slots(spec.num_pages * spec.page_size);
+    for (int i = 1; i < std::ssize(slots); ++i) std::swap(slots[i], slots[random.between(0, i)]);
+    slots.resize(random.between(40, 100));
+    TensorSpec rows = cache.rows(static_cast<int>(slots.size()));
+    if (!device().is_gpu()) rows.dtype = random.between(0, 2);
+    if (device().is_gpu() && format() > THRUD_FORMAT_FP16) rows.dtype = random.between(0, 1);
+    Tensor k(device(), rows, noise_values(draw));
+    rows.token_gap = random.between(0, 3);
+    rows.head_gap = random.between(0, 3);
+    Tensor v(device(), rows, noise_values(draw + 100));
+    check(cache.append(k, v, slots));
+
+    SCOPED_TRACE("draw " + std::to_string(draw) + ", d" + std::to_string(spec.head_dim));
+    const KeysAndValues stored = cache.read(slots);
+    EXPECT_LT(relative_error(stored.k, k.values()), error_bound(format()));
+    EXPECT_LT(relative_error(stored.v, v.values()), error_bound(format()));
+    const KeysAndValues rounded = cache.read(slots, draw % 2);
+    EXPECT_LT(relative_error(rounded.k, stored.k), error_bound(draw % 2));
+    EXPECT_LT(relative_error(rounded.v, stored.v), error_bound(draw % 2));
+  }
+}
+
+TEST_P(Caches, TokensAreWrittenOneAtATimeAsAllAtOnce) {
+  const CacheSpec spec{.format = format(), .num_pages = 2, .kv_heads = 2};
+  const TensorValues values = noise_values(0);
+  Cache whole(device(), spec);
+  Tensor all(device(), whole.rows(20), values);
+  check(whole.append(all, all, first_slots(20)));
+
+  Cache pieces(device(), spec);
+  for (int token = 19; token >= 0; --token) {
+    Tensor one(device(), pieces.rows(1),
+               [&](int, int head, int c) { return values(token, head, c); });
+    check(pieces.append(one, one, {token}));
+  }
+  EXPECT_TRUE(pieces.memory.bytes() == whole.memory.bytes());
+}
+
+TEST_P(Caches, ATokenTakesItsOwnBytesAndNoOthers) {
+  const auto appended_over = [&](uint8_t fill) {
+    Cache cache(device(), {.format = format(), .num_pages = 3, .kv_heads = 2, .fill = fill});
+    Tensor rows(device(), cache.rows(3), noise_values(0));
+    check(cache.append(rows, rows, {-1, 21, -1}));
+    return cache.memory.bytes();
+  };
+  const std::vector<uint8_t> over_zeros = appended_over(0);
+  const std::vector<uint8_t> over_ones = appended_over(0xFF);
+  int64_t written = 0;
+  for (size_t i = 0; i < over_zeros.size(); ++i) {
+    if (over_zeros[i] == 0 && over_ones[i] == 0xFF) continue;
+    ASSERT_EQ(over_zeros[i], over_ones[i]) << "byte " << i;
+    ++written;
+  }
+  EXPECT_EQ(written, std::ssize(over_zeros) / 48);
+}
+
+TEST_P(Caches, SkippedSlotsAndZeroRowsReadAsZero) {
+  Cache cache(device(), {.format = format()});
+  Tensor zeros(device(), cache.rows(1), [](int, int, int) { return 0.0F; });
+  check(cache.append(zeros, zeros, {5}));
+  const KeysAndValues stored = cache.read({-1, 5});
+  EXPECT_EQ(stored.k, std::vector<double>(256));
+  EXPECT_EQ(stored.v, std::vector<double>(256));
+}
+
+TEST_P(Caches, NanIsKeptInItsOwnRow) {
+  Cache cache(device(), {.format = format()});
+  Tensor rows(device(), cache.rows(2),
+              [](int token, int, int c) { return token + c == 0 ? NAN : 1; });
+  check(cache.append(rows, rows, {0, 1}));
+  const KeysAndValues spoilt = cache.read({0});
+  EXPECT_TRUE(std::isnan(spoilt.k[0]) && std::isnan(spoilt.v[0]));
+  const KeysAndValues next = cache.read({1});
+  EXPECT_LT(relative_error(next.k, std::vector<double>(128, 1)), 2 * error_bound(format()));
+  EXPECT_LT(relative_error(next.v, std::vector<double>(128, 1)), 2 * error_bound(format()));
+}
+
+TEST_P(Caches, NoTokensIsNoError) {
+  Cache cache(device(), {.format = format()});
+  Tensor none(device(), cache.rows(0));
+  EXPECT_EQ(cache.append(none, none, {}), THRUD_OK) << thrud_last_error();
+  EXPECT_TRUE(cache.read({}).k.empty());
+}
+
+TEST_P(Caches, PlainReadChangesNothing) {
+  Cache cache(device(), {.format = format(), .num_pages = 37});
+  const thrud_context context = device().context();
+  for (const int64_t bytes : {int64_t{0}, int64_t{16}, cache.memory.size()}) {
+    EXPECT_EQ(thrud_plain_read(&context, cache.memory.data(), bytes), THRUD_OK);
+  }
+  EXPECT_EQ(std::ranges::min(cache.memory.bytes()), 0xFF);
+}
+
+THRUD_TEST_SUITE(Fp8Caches, targets_for(THRUD_FORMAT_FP8));
+
+TEST_P(Fp8Caches, EveryInputRoundsToNearestAndSaturates) {
+  for (const thrud_dtype dtype : {THRUD_DTYPE_BF16, THRUD_DTYPE_FP16}) {
+    Cache cache(device(), {.format = format(), .num_pages = 32});
+    Tensor rows(device(), {dtype, 512}, [&](int token, int, int c) {
+      const auto code = static_cast<uint16_t>(token * 128 + c);
+      return dtype == THRUD_DTYPE_BF16 ? thrud::decode_bf16(code) : thrud::decode_fp16(code);
+    });
+    check(cache.append(rows, rows, first_slots(512)));
+    const std::vector<double> given = rows.values();
+    const KeysAndValues stored = cache.read(first_slots(512));
+    for (size_t i = 0; i < given.size(); ++i) {
+      const double expected = thrud::decode_e4m3(thrud::encode_e4m3(static_cast<float>(given[i])));
+      const auto same = [&](double x) {
+        return std::isnan(x) ? std::isnan(expected) : x == expected;
+      };
+      ASSERT_TRUE(same(stored.k[i]) && same(stored.v[i])) << given[i] << " became " << stored.k[i];
+    }
+  }
+}
+
+THRUD_TEST_SUITE(PackedCaches, packed_targets());
+
+TEST_P(PackedCaches, EachRowHasItsOwnRange) {
+  Cache cache(device(), {.format = format(), .num_pages = 2});
+  Tensor rows(device(), cache.rows(31), [](int token, int, int c) {
+    return noise(token, c) * std::pow(10.0F, static_cast<float>(token - 15));
+  });
+  check(cache.append(rows, rows, first_slots(31)));
+  const std::vector<double> given = rows.values();
+  for (int64_t token = 0; token < 31; ++token) {
+    const std::vector<double> row(&given[token * 128], &given[token * 128] + 128);
+    const KeysAndValues stored = cache.read({token});
+    EXPECT_LT(relative_error(stored.k, row), 1.4 * error_bound(format())) << "1e" << token - 15;
+    EXPECT_LT(relative_error(stored.v, row), 1.4 * error_bound(format())) << "1e" << token - 15;
+  }
+}
+
+}  // namespace
+}  // namespace thrud_test

@@ -1,0 +1,162 @@
+#include <algorithm>
+#include <cmath>
+
+#include "support/fixture.h"
+#include "support/random.h"
+
+namespace thrud_test {
+namespace {
+
+THRUD_TEST_SUITE(Calibration, packed_targets());
+
+constexpr int kSampleTokens = 256;
+
+// Sets the case's calibration from a sample of its own q and k.
+void calibrate(const Device& device, Case& call) {
+  CacheSpec& cache = call.cache;
+  const auto sample = [&](int heads, const Values& values, uint64_t seed) {
+    const TensorValues noise = noise_values(seed);
+    return Tensor(device, {THRUD_DTYPE_BF16, kSampleTokens, heads, cache.head_dim},
+                  [&](int token, int head, int channel) {
+                    return values({0, token, head, channel, noise(token, head, channel)});
+                  });
+  };
+  Tensor q = sample(call.q_heads, call.q, 1);
+  Tensor k = sample(cache.kv_heads, call.k, 2);
+  const size_t channels = static_cast<size_t>(cache.kv_heads) * cache.head_dim;
+  Array<double> totals(device, std::vector<double>(3 * channels));
+  thrud_calibration_sums sums = {sizeof sums, cache.kv_heads, cache.head_dim};
+  sums.sums = totals.data();
+  const thrud_context context = device.context();
+  check(thrud_calibration_add(&context, &sums, q.get(), k.get()));
+  totals.pull();
+  sums.sums = totals.data(Side::kHost);
+  cache.key_offset.resize(channels);
+  cache.key_gain.resize(channels);
+  check(thrud_calibration_fit(&sums, cache.key_offset.data(), cache.key_gain.data()));
+}
+
+// Against attention over the same inputs, unrounded.
+double storage_error(const Device& device, Case call) {
+  const Result got = Scene(device, call).run();
+  call.cache.format = THRUD_FORMAT_BF16;
+  return relative_error(got.out, Scene({}, call).reference().out);
+}
+
+TEST_P(Calibration, SumsAccumulateOverCalls) {
+  for (const thrud_dtype dtype : {THRUD_DTYPE_BF16, THRUD_DTYPE_FP16, THRUD_DTYPE_FP32}) {
+    const int dim = 64 << dtype;
+    const int channels = 2 * dim;
+    Tensor q(device(), {dtype, 37, 6, dim, 3, 1}, noise_values(1));
+    Tensor k(device(), {dtype, 300, 2, dim}, noise_values(2));
+    Array<double> totals(device(), std::vector<double>(size_t{3} * channels));
+    thrud_calibration_sums sums = {sizeof sums, 2, dim};
+    sums.sums = totals.data();
+    const thrud_context context = device().context();
+    for (int pass = 0; pass < 2; ++pass) {
+      check(thrud_calibration_add(&context, &sums, q.get(), k.get()));
+    }
+    EXPECT_EQ(sums.key_count, 600);
+    EXPECT_EQ(sums.query_count, 2 * 37 * 3);
+
+    std::vector<double> expected(totals.host().size());
+    int i = 0;
+    for (const double x : k.values()) {
+      expected[i % channels] += 2 * x;
+      expected[channels + i++ % channels] += 2 * x * x;
+    }
+    i = 0;
+    for (const double x : q.values()) {
+      expected[2 * channels + i / dim % 6 / 3 * dim + i % dim] += 2 * x * x;
+      ++i;
+    }
+    EXPECT_LT(relative_error(totals.pull(), expected), 1e-9) << "dtype " << dtype;
+  }
+}
+
+TEST_P(Calibration, OutlierKeysCostNoAccuracy) {
+  Case plain = with_requests({{300, 4}, {200, 4}});
+  plain.cache.kv_heads = 2;
+  Case offset = plain;
+  offset.k = [](const Element& at) {
+    if (at.channel % 16 != 5) return at.noise;
+    return at.noise + (at.channel < 64 ? 200.0F : -200.0F);
+  };
+  Case gains = plain;
+  gains.k = [](const Element& at) { return at.channel % 32 == 7 ? at.noise * 50 : at.noise; };
+  gains.q = [](const Element& at) { return at.channel % 32 == 7 ? at.noise / 50 : at.noise; };
+  Case dead_key = plain;
+  Case dead_query = plain;
+  dead_key.k = dead_query.q = [](const Element& at) { return at.channel == 9 ? 0 : at.noise; };
+
+  const double uncalibrated = storage_error(device(), gains);
+  for (Case* call : {&plain, &offset, &gains, &dead_key, &dead_query}) calibrate(device(), *call);
+  dead_key.k = dead_query.q = noise_times(1);
+  const double bound = 1.25 * storage_error(device(), plain);
+  EXPECT_GT(uncalibrated, 3 * bound);
+  EXPECT_LT(storage_error(device(), offset), bound);
+  EXPECT_LT(storage_error(device(), gains), bound);
+  EXPECT_LT(storage_error(device(), dead_key), bound);
+  EXPECT_LT(storage_error(device(), dead_query), bound);
+}
+
+// q.offset is the same along a row, but these three see it.
+TEST_P(Calibration, OffsetReachesSoftcapSinksAndLse) {
+  for (const int tokens : {1, 6, 20}) {
+    Case call = with_requests({{400, tokens}});
+    call.k = [](const Element& at) { return at.noise + (at.channel % 16 == 0 ? 12.0F : 0.0F); };
+    calibrate(device(), call);
+    call.out_dtype = THRUD_DTYPE_FP32;
+    call.sinks.assign(call.q_heads, 5);
+    EXPECT_TRUE(matches_reference(device().with_workers(1), call));
+    call.softcap = 4;
+    EXPECT_TRUE(matches_reference(device().with_workers(1), call));
+  }
+}
+
+TEST(CalibrationFit, FollowsItsFormula) {
+  constexpr int kDim = 64;
+  constexpr int kCount = 100'000;
+  Random random(0);
+  std::vector<double> mean(kDim);
+  std::vector<double> deviation(kDim);
+  std::vector<double> rms(kDim);
+  std::vector<double> totals(size_t{3} * kDim);
+  double mean_product = 0;
+  for (int c = 0; c < kDim; ++c) {
+    // Enough channels share the middle ratio for every kind of median to agree.
+    mean[c] = 10 * random.normal();
+    rms[c] = c == 0 ? 1e-6 : std::exp(random.normal());
+    deviation[c] = c == 1 ? 1e-6 : 4 * rms[c] * (c % 2 == 0 ? 1 : std::exp(2 * random.normal()));
+    totals[c] = kCount * mean[c];
+    totals[kDim + c] = kCount * (mean[c] * mean[c] + deviation[c] * deviation[c]);
+    totals[2 * kDim + c] = 3 * kCount * rms[c] * rms[c];
+    mean_product += deviation[c] * rms[c] / kDim;
+  }
+  const thrud_calibration_sums sums = {sizeof sums,  1, kDim, 0, kCount, int64_t{3} * kCount,
+                                       totals.data()};
+  float offset[kDim];
+  float gain[kDim];
+  check(thrud_calibration_fit(&sums, offset, gain));
+  for (int c = 0; c < kDim; ++c) {
+    const double t = std::sqrt(std::max(deviation[c] * rms[c], mean_product / 4));
+    const double expected = std::min(std::max(2.0, deviation[c] / t), t / rms[c]);
+    EXPECT_NEAR(offset[c], mean[c], 1e-5) << "channel " << c;
+    EXPECT_NEAR(gain[c], expected, 1e-3 * expected) << "channel " << c;
+  }
+}
+
+TEST(CalibrationFit, SampleOfZerosGivesTheIdentity) {
+  std::vector<double> totals(size_t{3} * 64);
+  const thrud_calibration_sums sums = {sizeof sums, 1, 64, 0, 2, 2, totals.data()};
+  float offset[64];
+  float gain[64];
+  check(thrud_calibration_fit(&sums, offset, gain));
+  for (int c = 0; c < 64; ++c) {
+    EXPECT_EQ(offset[c], 0);
+    EXPECT_FLOAT_EQ(gain[c], 1);
+  }
+}
+
+}  // namespace
+}  // namespace thrud_test

@@ -1,0 +1,191 @@
+// A refused call names its cause and changes nothing.
+#include <cmath>
+
+#include "support/fixture.h"
+
+namespace thrud_test {
+namespace {
+
+// A valid call that appends, with every struct open to editing.
+struct Call {
+  explicit Call(Scene& scene)
+      : context(scene.context),
+        args(scene.args),
+        cache(*args.cache),
+        q(*args.q),
+        k(*args.k),
+        v(*args.v),
+        out(*args.out) {
+    args.cache = &cache;
+    args.q = &q;
+    args.k = &k;
+    args.v = &v;
+    args.out = &out;
+  }
+
+  thrud_context context;
+  thrud_attention_args args;
+  thrud_cache cache;
+  thrud_tensor q;
+  thrud_tensor k;
+  thrud_tensor v;
+  thrud_tensor out;
+};
+
+struct Mistake {
+  const char* message;
+  void (*make)(Call&);
+  thrud_status status = THRUD_INVALID_ARGUMENT;
+};
+
+template <class T>
+void misalign(T*& pointer, int bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  pointer = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(pointer) + bytes);
+}
+
+void expect_refused(const Target& target, std::initializer_list<Mistake> mistakes) {
+  Case valid;
+  valid.cache = {.format = target.format, .kv_heads = 2};
+  valid.requests = {{40, 2}, {20, 1}};
+  valid.appends = true;
+  Scene scene(target.device, valid);
+  const std::vector<uint8_t> before = scene.cache.memory.bytes();
+  for (const Mistake& mistake : mistakes) {
+    Call call(scene);
+    mistake.make(call);
+    EXPECT_EQ(thrud_attention(&call.context, &call.args), mistake.status) << mistake.message;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, mistake.message, thrud_last_error());
+  }
+  EXPECT_TRUE(all_nan(scene.result().out));
+  EXPECT_TRUE(scene.cache.memory.bytes() == before);
+  EXPECT_TRUE(matches_reference(scene));
+}
+
+THRUD_TEST_SUITE(Errors, every_target());
+
+TEST_P(Errors, InTensors) {
+  expect_refused(
+      GetParam(),
+      {{"q is null", [](Call& c) { c.args.q = nullptr; }},
+       {"out is null", [](Call& c) { c.args.out = nullptr; }},
+       {"q.data is null", [](Call& c) { c.q.data = nullptr; }},
+       {"q.struct_size is 0", [](Call& c) { c.q.struct_size = 0; }},
+       {"q has dtype 3", [](Call& c) { c.q.dtype = 3; }},
+       {"v has dtype -1", [](Call& c) { c.v.dtype = -1; }},
+       {"q has shape [-1, 8, 128]", [](Call& c) { c.q.tokens = -1; }},
+       {"q has shape [3, 0, 128]", [](Call& c) { c.q.heads = 0; }},
+       {"2^30 rows", [](Call& c) { c.q.tokens = INT64_MAX; }},
+       {"q must be aligned to 2 bytes", [](Call& c) { misalign(c.q.data, 1); }},
+       {"q.token_stride", [](Call& c) { c.q.token_stride = INT64_MAX; }},
+       {"out.head_stride", [](Call& c) { c.out.head_stride = INT64_MIN; }},
+       {"q has head_dim 64 but the cache has 128", [](Call& c) { c.q.dim = 64; }},
+       {"q_heads 7 is not a multiple of kv_heads 2", [](Call& c) { c.q.heads = 7; }},
+       {"q_heads is 8192", [](Call& c) { c.q.heads = 8192; }},
+       {"out has shape [2, 8, 128] but must be [3, 8, 128]", [](Call& c) { c.out.tokens = 2; }},
+       {"same memory as q", [](Call& c) { c.out.data = c.q.data; }},
+       {"lse must be aligned", [](Call& c) { misalign(c.args.lse, 2); }},
+       {"k has shape [3, 1, 128] but must be [3, 2, 128]", [](Call& c) { c.k.heads = 1; }},
+       {"v has shape [2, 2, 128]", [](Call& c) { c.v.tokens = 2; }},
+       {"must be given together", [](Call& c) { c.args.v = nullptr; }},
+       {"slots is null", [](Call& c) { c.args.slots = nullptr; }},
+       {"slots must be aligned to 8", [](Call& c) { misalign(c.args.slots, 4); }}});
+}
+
+TEST_P(Errors, InTheCache) {
+  expect_refused(
+      GetParam(),
+      {{"cache is null", [](Call& c) { c.args.cache = nullptr; }},
+       {"format 99 is not known", [](Call& c) { c.cache.format = 99; }, THRUD_UNSUPPORTED},
+       {"head_dim 96 is not supported (64, 128 or 256)", [](Call& c) { c.cache.head_dim = 96; },
+        THRUD_UNSUPPORTED},
+       {"v_head_dim 64", [](Call& c) { c.cache.v_head_dim = 64; }, THRUD_UNSUPPORTED},
+       {"kv_heads is 0", [](Call& c) { c.cache.kv_heads = 0; }},
+       {"page_size 24 is not a multiple of 16", [](Call& c) { c.cache.page_size = 24; }},
+       {"page_size 0", [](Call& c) { c.cache.page_size = 0; }},
+       {"num_pages is 0", [](Call& c) { c.cache.num_pages = 0; }},
+       {"cache.k is null", [](Call& c) { c.cache.k = nullptr; }},
+       {"cache.k must be aligned to 16", [](Call& c) { misalign(c.cache.k, 8); }},
+       {"must be aligned to 16", [](Call& c) { c.cache.k_page_stride += 8; }},
+       {"k_head_stride is 16 bytes, but must be at least",
+        [](Call& c) { c.cache.k_head_stride = 16; }},
+       {"k_page_stride is -16 bytes", [](Call& c) { c.cache.k_page_stride = -16; }},
+       {"past 2^48 bytes", [](Call& c) { c.cache.k_page_stride = int64_t{1} << 62; }}});
+}
+
+TEST_P(Errors, InFieldsThatDependOnTheFormat) {
+  static const float kNumber = 1;
+  if (format() != THRUD_FORMAT_FP8) {
+    expect_refused(GetParam(), {{"for an fp8 cache", [](Call& c) { c.cache.v_scale = &kNumber; }}});
+  }
+  if (thrud_format_is_packed(format()) != 0) return;
+  expect_refused(GetParam(),
+                 {{"for a packed cache", [](Call& c) { c.cache.key_gain = &kNumber; }},
+                  {"cache.v is null", [](Call& c) { c.cache.v = nullptr; }},
+                  {"v_token_stride is 0 bytes", [](Call& c) { c.cache.v_token_stride = 0; }}});
+}
+
+TEST_P(Errors, InRequestsAndOptions) {
+  expect_refused(
+      GetParam(),
+      {{"requests is -1", [](Call& c) { c.args.requests = -1; }},
+       {"requests is 65537 but must be 0 to 65536", [](Call& c) { c.args.requests = 65537; }},
+       {"page_table is null", [](Call& c) { c.args.page_table = nullptr; }},
+       {"seq_lens is null", [](Call& c) { c.args.seq_lens = nullptr; }},
+       {"q_starts must be aligned", [](Call& c) { misalign(c.args.q_starts, 1); }},
+       {"max_pages is negative", [](Call& c) { c.args.max_pages = -1; }},
+       {"page_table_stride is -1", [](Call& c) { c.args.page_table_stride = -1; }},
+       {"max_q_len is negative", [](Call& c) { c.args.max_q_len = -1; }},
+       {"cannot share equally; pass q_starts", [](Call& c) { c.args.q_starts = nullptr; }},
+       {"tree_mask covers at most 64 tokens",
+        [](Call& c) {
+          c.args.q_starts = nullptr;
+          c.args.tree_mask = c.args.slots;
+          c.q.tokens = 130;
+        }},
+       {"scale is nan", [](Call& c) { c.args.scale = NAN; }},
+       {"softcap is -1", [](Call& c) { c.args.softcap = -1; }},
+       {"softcap is inf", [](Call& c) { c.args.softcap = INFINITY; }},
+       {"window is negative", [](Call& c) { c.args.window = -1; }},
+       {"args sets a reserved field", [](Call& c) { c.args.reserved = 1; }, THRUD_UNSUPPORTED}});
+}
+
+TEST_P(Errors, InTheContext) {
+  expect_refused(
+      GetParam(),
+      {{"device_type is 2", [](Call& c) { c.context.device_type = 2; }},
+       {"\"abacus\"", [](Call& c) { c.context.platform = "abacus"; }},
+       {"workspace has 0 bytes", [](Call& c) { c.context.workspace = nullptr; },
+        THRUD_WORKSPACE_TOO_SMALL},
+       {"workspace must be aligned to 16", [](Call& c) { misalign(c.context.workspace, 8); }}});
+  if (device().is_gpu()) return;
+  expect_refused(GetParam(), {{"threads is -1", [](Call& c) { c.context.threads = -1; }},
+                              {"threads is 1025", [](Call& c) { c.context.threads = 1025; }}});
+}
+
+THRUD_TEST_SUITE(GpuErrors, gpu_targets());
+
+TEST_P(GpuErrors, InTheContextAndTypes) {
+  Case call = with_requests({{20}});
+  call.appends = true;
+  Scene scene(device(), call);
+  const auto expect_named = [&](const char* name, const std::function<void(Call&)>& make) {
+    Call wrong(scene);
+    make(wrong);
+    EXPECT_NE(thrud_attention(&wrong.context, &wrong.args), THRUD_OK) << name;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, name, thrud_last_error());
+  };
+  expect_named("device_index", [](Call& c) { c.context.device_index = 4096; });
+  expect_named("sm_count", [](Call& c) { c.context.sm_count = -1; });
+  expect_named("float32", [](Call& c) { c.q.dtype = THRUD_DTYPE_FP32; });
+  expect_named("float32", [](Call& c) { c.k.dtype = c.v.dtype = THRUD_DTYPE_FP32; });
+  if (format() <= THRUD_FORMAT_FP16) {
+    expect_named("fp16", [](Call& c) { c.q.dtype ^= 1; });
+    expect_named("fp16", [](Call& c) { c.v.dtype ^= 1; });
+  }
+  EXPECT_TRUE(all_nan(scene.result().out));
+  EXPECT_TRUE(matches_reference(scene));
+}
+
+}  // namespace
+}  // namespace thrud_test

@@ -1,0 +1,132 @@
+// Capture in a CUDA graph, and replay with other contents.
+#include <algorithm>
+#include <array>
+
+#include "support/fixture.h"
+#include "support/gpu.h"
+
+namespace thrud_test {
+namespace {
+
+THRUD_TEST_SUITE(Graphs, gpu_targets());
+
+std::function<void()> capture(Scene& scene) {
+  return gpu::capture([&] { check(scene.launch()); });
+}
+
+void expect_as_eager(Scene& scene, const std::function<void()>& replay) {
+  scene.spoil_outputs();
+  replay();
+  const Result replayed = scene.result();
+  EXPECT_TRUE(is_close(scene, replayed, scene.reference()));
+  EXPECT_TRUE(same_bits(replayed, scene.run()));
+}
+
+TEST_P(Graphs, ReplayWithOtherLengthsAndRows) {
+  struct Batch {
+    std::vector<int32_t> seq_lens;
+    std::vector<int32_t> q_starts;
+  };
+  const Batch batches[] = {{{1, 1, 1}, {0, 1, 2, 3}},      {{4097, 300, 65}, {0, 1, 2, 3}},
+                           {{1, 1, 1}, {0, 1, 2, 3}},      {{130, 300, 0}, {0, 0, 27, 30}},
+                           {{900, 17, 64}, {1, 5, 6, 14}}, {{0, 0, 0}, {0, 0, 0, 0}}};
+  for (const int hint : {1, 30}) {
+    for (const int mode : {0, 1, 2}) {
+      Case call = with_requests({{4097, 10}, {300, 10}, {65, 10}});
+      call.max_q_len = hint;
+      call.counters = mode == 1;
+      call.batch_invariant = mode == 2;
+      Scene scene(device().with_workers(hint == 1 ? 0 : 2), call);
+      std::function<void()> replay;
+      for (const Batch& batch : batches) {
+        SCOPED_TRACE("lengths " + testing::PrintToString(batch.seq_lens) + ", q_starts " +
+                     testing::PrintToString(batch.q_starts));
+        scene.seq_lens.memory().write(batch.seq_lens.data());
+        scene.q_starts.memory().write(batch.q_starts.data());
+        scene.seq_lens.pull();
+        scene.q_starts.pull();
+        if (!replay) replay = capture(scene);
+        expect_as_eager(scene, replay);
+      }
+    }
+  }
+}
+
+TEST_P(Graphs, ReplaySeesNewScalesCalibrationAndSinks) {
+  Case call = with_requests({{200, 2}});
+  call.appends = true;
+  call.sinks = std::vector<float>(call.q_heads, 2);
+  call.cache.k_scale = call.cache.v_scale = {1};
+  call.cache.key_gain = call.cache.key_offset = std::vector<float>(call.cache.head_dim, 1);
+  Scene scene(device(), call);
+  const auto replay = capture(scene);
+  for (Array<float>* array : {&scene.sinks, &scene.cache.k_scale, &scene.cache.v_scale,
+                              &scene.cache.key_gain, &scene.cache.key_offset}) {
+    array->set(0, 3);
+    expect_as_eager(scene, replay);
+  }
+}
+
+using Inputs = std::array<Memory*, 7>;
+
+Inputs inputs_of(Scene& scene) {
+  return {&scene.seq_lens.memory(), &scene.page_table.memory(), &scene.slots.memory(),
+          &scene.q.memory(),        &scene.k.memory(),          &scene.v.memory(),
+          &scene.cache.memory};
+}
+
+// Each replay first brings in one of two sets of inputs, late, and each input takes its turn as the
+// last. A kernel that reads one too early sees the other set's.
+void check_races(const Device& device, Case call, int replays) {
+  constexpr int kOrders = std::tuple_size_v<Inputs>;
+  call.max_length = 640;
+  call.cache.num_pages = 64;
+  call.requests = {{600}, {33}, {130}};
+  Scene scene(device, call);
+  Scene even(device, call);
+  call.requests = {{70}, {500}, {1}};
+  call.seed = 1;
+  Scene odd(device, call);
+
+  std::vector<std::function<void()>> graphs;
+  graphs.reserve(size_t{2} * kOrders);
+  for (int i = 0; i < 2 * kOrders; ++i) {
+    graphs.push_back(gpu::capture([&] {
+      const Inputs from = inputs_of(i % 2 == 0 ? even : odd);
+      for (int turn = i; turn < i + kOrders; ++turn) {
+        const Memory& to = *inputs_of(scene)[turn % kOrders];
+        gpu::copy_late(to.data(), from[turn % kOrders]->data(), to.size());
+      }
+      check(scene.launch());
+    }));
+  }
+
+  const int64_t bytes = scene.out.memory().size();
+  const Memory history(device, replays * bytes);
+  for (int i = 0; i < replays; ++i) {
+    gpu::disturb();
+    graphs[i % graphs.size()]();
+    gpu::copy_late(history.data() + i * bytes, scene.out.memory().data(), bytes);
+  }
+  const std::vector<uint8_t> outputs = history.bytes();
+  EXPECT_NO_THROW((void)scene.result());
+  ASSERT_TRUE(matches_reference(even));
+  ASSERT_TRUE(matches_reference(odd));
+  const std::vector<uint8_t> expected[] = {even.out.memory().bytes(), odd.out.memory().bytes()};
+  for (int i = 0; i < replays; ++i) {
+    ASSERT_TRUE(std::equal(expected[i % 2].begin(), expected[i % 2].end(), &outputs[i * bytes]))
+        << "replay " << i << ", with input " << (i + kOrders - 1) % kOrders << " last: " << call;
+  }
+}
+
+TEST_P(Graphs, ReplaysWaitForTheirInputs) {
+  for (const int mode : {0, 1, 2, 3}) {
+    Case call = with_requests({});
+    call.appends = mode % 2 == 1;
+    call.counters = mode >= 2;
+    check_races(device(), call, draws(250));
+  }
+}
+
+}  // namespace
+}  // namespace thrud_test

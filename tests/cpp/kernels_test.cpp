@@ -1,0 +1,82 @@
+// Every kernel once, and every GPU's choice of tiles on the GPU at hand.
+#include "support/draw.h"
+#include "support/fixture.h"
+
+namespace thrud_test {
+namespace {
+
+// Small enough for compute-sanitizer's racecheck: --gtest_filter='*Sanitize*cuda*'.
+THRUD_TEST_SUITE(Sanitize, every_target());
+
+// Two multiprocessors split the first request, and each runs its pipeline round more than once.
+void check_row_tiles(const Target& target, int head_dim) {
+  bool odd = head_dim == 128;
+  for (const int tokens : {1, 3, 7, 11, 16}) {
+    Case call;
+    call.cache = {.format = target.format, .head_dim = head_dim};
+    call.q_heads = 4;
+    call.requests = {{1100, tokens}, {70, tokens}};
+    call.counters = call.appends = odd = !odd;
+    EXPECT_TRUE(matches_reference(target.device.with_workers(2), call));
+  }
+}
+
+TEST_P(Sanitize, RowTilesAtDim64) { check_row_tiles(GetParam(), 64); }
+TEST_P(Sanitize, RowTilesAtDim128) { check_row_tiles(GetParam(), 128); }
+TEST_P(Sanitize, RowTilesAtDim256) { check_row_tiles(GetParam(), 256); }
+
+TEST_P(Sanitize, ChunkBesideDecodes) {
+  for (const int head_dim : {64, 128, 256}) {
+    Case call = with_requests({{130, 1}, {290, 45}, {0, 0}, {40, 5}});
+    call.cache.head_dim = head_dim;
+    call.q_heads = 4;
+    call.rows_after = 1;
+    EXPECT_TRUE(matches_reference(device().with_workers(1), call));
+  }
+}
+
+TEST_P(Sanitize, EveryOption) {
+  Random random(0);
+  Case call = with_requests({{400, 5, true, draw_tree(random, 5)}, {3, 4, false, {1, 3, 5, 15}}});
+  call.cache.kv_heads = 2;
+  call.cache.draw_scales(1);
+  call.window = 300;
+  call.softcap = 10;
+  call.sinks.assign(call.q_heads, 1);
+  call.batch_invariant = true;
+  call.head_gap = 1;
+  EXPECT_TRUE(matches_reference(device().with_workers(4), call));
+}
+
+THRUD_TEST_SUITE(Platforms, gpu_targets());
+
+void check_platforms(const Target& target, int sm_count) {
+  for (const char* platform :
+       {"a100", "rtx30", "orin", "ada", "hopper", "b200", "b300", "thor", "rtx50", "spark"}) {
+    const Device forced{THRUD_DEVICE_CUDA, platform, sm_count};
+    const thrud_context context = forced.context();
+    if (thrud_check_context(&context) == THRUD_UNSUPPORTED) continue;  // Too little shared memory.
+    Random random(hash(std::hash<std::string_view>()(platform), sm_count));
+    for (int draw = 0; draw < draws(4); ++draw) {
+      EXPECT_TRUE(
+          matches_reference(forced, draw_case(random, forced, target.format, draw_step(random))));
+    }
+  }
+}
+
+TEST_P(Platforms, With8Multiprocessors) { check_platforms(GetParam(), 8); }
+TEST_P(Platforms, With16Multiprocessors) { check_platforms(GetParam(), 16); }
+TEST_P(Platforms, With20Multiprocessors) { check_platforms(GetParam(), 20); }
+TEST_P(Platforms, With48Multiprocessors) { check_platforms(GetParam(), 48); }
+
+// These have the least shared memory, so every GPU can stand in for them.
+TEST_P(Platforms, SmallGpusServeTheWidestHeads) {
+  for (const int tokens : {1, 2, 4, 6, 8, 40}) {
+    Case call = with_requests({{900, tokens}, {130, tokens}});
+    call.cache.head_dim = 256;
+    EXPECT_TRUE(matches_reference({THRUD_DEVICE_CUDA, "spark", 8}, call));
+  }
+}
+
+}  // namespace
+}  // namespace thrud_test

@@ -1,0 +1,195 @@
+// Inputs at which softmax arithmetic tends to lose its accuracy.
+#include <cmath>
+
+#include "support/fixture.h"
+#include "support/random.h"
+
+namespace thrud_test {
+namespace {
+
+THRUD_TEST_SUITE(Numerics, every_target());
+
+// On one multiprocessor these reach a narrow tile, a wide one and the long-chunk kernel.
+constexpr int kStepSizes[] = {1, 6, 20};
+
+TEST_P(Numerics, LongSumsStayAccurate) {
+  constexpr int kLength = 131'072;
+
+  // One worker, or a multiple of the workers in requests: none is split. They share one page.
+  Case call = with_requests(std::vector<Request>(device().is_gpu() ? 12 : 1, {16}));
+  call.q_heads = 2;
+  call.q = constant(0);
+  call.v = constant(1.125);
+  call.out_dtype = THRUD_DTYPE_FP32;
+  call.max_length = kLength;
+  Scene scene(device().with_workers(1), call);
+  const double stored = scene.reference().out[0];
+  std::ranges::fill(scene.page_table.host(), scene.placement.page_table[0]);
+  scene.page_table.push();
+  for (const int length : {1024, kLength}) {
+    std::ranges::fill(scene.seq_lens.host(), length);
+    scene.seq_lens.push();
+    const Result result = scene.run();
+    EXPECT_TRUE(tokens_equal(result, {1.125}));
+    EXPECT_NEAR(result.out.back(), stored, 2e-3) << "length " << length;
+    EXPECT_NEAR(result.lse.back(), std::log(length), 2e-3);
+  }
+}
+
+TEST_P(Numerics, LongContextMatchesTheReference) {
+  Case call = with_requests({{33'000, 1}});
+  call.cache.head_dim = 64;
+  call.q_heads = 4;
+  call.counters = true;
+  EXPECT_TRUE(matches_reference(device(), call));
+}
+
+TEST_P(Numerics, VeryNegativeLogits) {
+  Case call = with_requests({{2}});
+  call.q = constant(64);
+  call.k = constant(-64);
+  call.v = constant(1);
+  Scene scene(device(), call);
+  EXPECT_TRUE(matches_reference(scene));
+  EXPECT_TRUE(tokens_equal(scene.result(), {1}));
+  if (!call.cache.packed()) {
+    EXPECT_NEAR(scene.result().lse[0], -46'340.26, 0.05);
+  }
+}
+
+TEST_P(Numerics, SinkCountsOnceHoweverTheWorkIsSplit) {
+  Case call = with_requests({{4096}});
+  call.q = constant(0);
+  call.v = constant(1);
+  call.sinks.assign(call.q_heads, std::log(4096.0F));
+  for (const int workers : {1, 5, 0}) {
+    for (const int mode : {0, 1, 2}) {
+      call.counters = mode == 1;
+      call.batch_invariant = mode == 2;
+      const Result result = Scene(device().with_workers(workers), call).run();
+      EXPECT_TRUE(tokens_equal(result, {0.5})) << workers << " workers, " << call;
+      EXPECT_NEAR(result.lse[0], std::log(8192), 2e-3);
+    }
+  }
+}
+
+TEST_P(Numerics, SinkFarFromTheLogits) {
+  Case call = with_requests({{700}, {3}});
+  call.q_heads = 4;
+  call.out_dtype = THRUD_DTYPE_FP32;
+  call.sinks = {-1000, -INFINITY, 25, 0};
+  EXPECT_TRUE(matches_reference(device(), call));
+}
+
+TEST_P(Numerics, SoftcapBoundsTheLogitsBeforeTheMask) {
+  Case call = with_requests({{4, 2}});
+  call.q = constant(4);
+  call.k = [](const Element& at) { return at.position % 2 == 0 ? -4.0F : 4.0F; };
+  call.v = [](const Element& at) { return static_cast<float>(at.position % 2); };
+  call.softcap = 0.5;
+  const double high = std::exp(1.0);
+  EXPECT_TRUE(tokens_equal(run(call), {high / (2 + high), high / (1 + high)}));
+}
+
+TEST_P(Numerics, WideLogitSpread) {
+  for (const int tokens : kStepSizes) {
+    Case call = with_requests({{700, tokens}, {300, tokens}, {90, tokens}, {500, tokens}});
+    call.q = noise_times(30);
+    EXPECT_TRUE(matches_reference(device().with_workers(1), call, {0.005, 0.03}));
+  }
+}
+
+TEST_P(Numerics, LogitsThatKeepRisingOrFalling) {
+  for (const float slope : {-0.2F, 0.004F, 0.2F}) {
+    for (const int tokens : kStepSizes) {
+      Case call = with_requests({{600, tokens}});
+      call.scale = 1;
+      call.q = [](const Element& at) { return at.channel == 0 ? 1.0F : 0.0F; };
+      call.k = [=](const Element& at) { return at.channel == 0 ? slope * position_of(at) : 0.0F; };
+      call.v = [](const Element& at) { return 1 + at.noise; };
+      EXPECT_TRUE(matches_reference(device().with_workers(1), call, kStructured)) << slope;
+    }
+  }
+}
+
+// As in real models, where the first token takes most of the weight and has a tiny value.
+TEST_P(Numerics, SmallWeightsCarryTheOutput) {
+  for (const int tokens : kStepSizes) {
+    Case call = with_requests({{1500, tokens}});
+    call.scale = 1;
+    call.q = [](const Element& at) { return at.channel == 0 ? 1.0F : 0.0F; };
+    call.k = [](const Element& at) { return at.position + at.channel == 0 ? 12.0F : 0.0F; };
+    call.v = [](const Element& at) { return at.position == 0 ? 0 : 1 + at.noise; };
+    EXPECT_TRUE(matches_reference(device().with_workers(1), call, kStructured));
+  }
+}
+
+TEST_P(Numerics, Magnitudes) {
+  const float large = format() == THRUD_FORMAT_FP16 ? 1e3F : 1e15F;
+  const float small = 1 / large;
+  const float sizes[][3] = {
+      {large, small, 1}, {small, large, large}, {small, small, small}, {large, large, 1}, {0, 0, 1},
+      {1, 1, 0}};
+  for (const auto& [q, k, v] : sizes) {
+    for (const int tokens : kStepSizes) {
+      Case call = with_requests({{200, tokens}});
+      call.q = noise_times(q);
+      call.k = noise_times(k);
+      call.v = noise_times(v);
+      call.cache.k_scale = {k == 0 ? 1 : k};
+      call.cache.v_scale = {v == 0 ? 1 : v};
+      call.out_dtype = THRUD_DTYPE_FP32;
+      if (q * k > 2) call.scale = 0.1F / (q * k);
+      EXPECT_TRUE(matches_reference(device().with_workers(1), call))
+          << "q " << q << ", k " << k << ", v " << v;
+    }
+  }
+}
+
+TEST_P(Numerics, EachRowHasItsOwnMagnitude) {
+  const float decades = format() == THRUD_FORMAT_FP16 ? 3 : 15;
+  for (const int tokens : kStepSizes) {
+    // Values grow along the first request, shrink along the second and jump about in the third.
+    Case call = with_requests({{tokens + 9, tokens}, {200, tokens}, {200, tokens}});
+    call.out_dtype = THRUD_DTYPE_FP32;
+    call.q = [=](const Element& at) {
+      return at.noise * (at.head % 2 == 0 ? 1 : std::pow(10.0F, -decades));
+    };
+    call.v = [=](const Element& at) {
+      const float along[] = {position_of(at) / 15 - 1, 1 - position_of(at) / 100,
+                             noise(0, at.position) / 3.5F};
+      return at.noise * std::pow(10.0F, decades * along[at.request]);
+    };
+    call.cache.v_scale = {1e13F};
+    EXPECT_TRUE(matches_reference(device().with_workers(1), call, kStructured));
+  }
+}
+
+TEST_P(Numerics, ValueRange) {
+  static constexpr float kValues[] = {600, 1e-4, 0};
+  Case call = with_requests({{1}, {1}, {1}});
+  call.v = [](const Element& at) { return kValues[at.request]; };
+  const std::vector<double> saturated = {448, 0, 0};
+  const std::vector<double> kept(std::begin(kValues), std::end(kValues));
+  EXPECT_TRUE(tokens_equal(run(call), format() == THRUD_FORMAT_FP8 ? saturated : kept));
+}
+
+THRUD_TEST_SUITE(Fp8Scales, targets_for(THRUD_FORMAT_FP8));
+
+TEST_P(Fp8Scales, AreReadWhenTheKernelRuns) {
+  Case call = with_requests({{2}});
+  call.scale = 1;
+  call.cache.k_scale = {0.25};
+  call.cache.v_scale = {0.5};
+  call.q = [](const Element& at) { return at.channel == 0 ? 1.0F : 0.0F; };
+  call.k = call.v = position_of;
+  Scene scene(device(), call);
+  EXPECT_TRUE(tokens_equal(scene.run(), {0.7311}));
+  scene.cache.v_scale.set(0, 1);
+  EXPECT_TRUE(tokens_equal(scene.run(), {2 * 0.7311}));
+  scene.cache.k_scale.set(0, 0.5);
+  EXPECT_TRUE(tokens_equal(scene.run(), {2 * 0.8808}));
+}
+
+}  // namespace
+}  // namespace thrud_test

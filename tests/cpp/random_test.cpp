@@ -1,0 +1,29 @@
+// Seeded random calls, with every option, against the reference.
+#include "support/draw.h"
+#include "support/fixture.h"
+
+namespace thrud_test {
+namespace {
+
+THRUD_TEST_SUITE(RandomCalls, every_target());
+
+void check_draws(const Target& target, Step step, int count) {
+  int failures = 0;
+  for (int draw = 0; draw < draws(target.device.is_gpu() ? 3 * count : count); ++draw) {
+    Random random(hash(hash(target.format, static_cast<int>(step)), draw));
+    const Case call = draw_case(random, target.device, target.format, step);
+    const auto verdict = matches_reference(draw_workers(random, target.device), call);
+    EXPECT_TRUE(verdict) << "draw " << draw;
+    if (!verdict && ++failures == 3) return;
+  }
+}
+
+TEST_P(RandomCalls, Decode) { check_draws(GetParam(), Step::kDecode, 30); }
+TEST_P(RandomCalls, Verify) { check_draws(GetParam(), Step::kVerify, 30); }
+TEST_P(RandomCalls, Trees) { check_draws(GetParam(), Step::kTree, 20); }
+TEST_P(RandomCalls, Chunks) { check_draws(GetParam(), Step::kChunk, 20); }
+TEST_P(RandomCalls, MixedSteps) { check_draws(GetParam(), Step::kMixed, 20); }
+TEST_P(RandomCalls, Crowds) { check_draws(GetParam(), Step::kCrowd, 5); }
+
+}  // namespace
+}  // namespace thrud_test

@@ -1,0 +1,69 @@
+#include "support/fixture.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "support/gpu.h"
+
+namespace thrud_test {
+namespace {
+
+constexpr Device kDevices[] = {{THRUD_DEVICE_CPU, "portable"},
+                               {THRUD_DEVICE_CPU, "avx2"},
+                               {THRUD_DEVICE_CPU, "avx512"},
+                               {THRUD_DEVICE_CUDA}};
+
+std::vector<Target> targets_where(const std::function<bool(const Target&)>& wanted) {
+  std::vector<Target> targets;
+  for (const Device& device : kDevices) {
+    for (thrud_format format = 0; format < thrud_format_count(); ++format) {
+      if (wanted({device, format})) targets.push_back({device, format});
+    }
+  }
+  return targets;
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const Target& target) {
+  return stream << (target.device.is_gpu() ? "cuda" : target.device.platform) << '_'
+                << thrud_format_name(target.format);
+}
+
+std::vector<Target> every_target() {
+  return targets_where([](const Target&) { return true; });
+}
+
+std::vector<Target> gpu_targets() {
+  return targets_where([](const Target& target) { return target.device.is_gpu(); });
+}
+
+std::vector<Target> packed_targets() {
+  return targets_where([](const Target& target) { return thrud_format_is_packed(target.format); });
+}
+
+std::vector<Target> targets_for(thrud_format format) {
+  return targets_where([format](const Target& target) { return target.format == format; });
+}
+
+void TargetTest::SetUp() {
+  if (device().is_gpu() && !gpu::present()) GTEST_SKIP() << "no GPU, or a CPU-only build";
+  const thrud_context context = device().context();
+  const thrud_status status = thrud_check_context(&context);
+  if (!device().is_gpu() && status == THRUD_UNSUPPORTED) GTEST_SKIP() << thrud_last_error();
+  ASSERT_EQ(status, THRUD_OK) << thrud_last_error();
+}
+
+Case TargetTest::with_requests(std::vector<Request> requests) {
+  Case call;
+  call.cache.format = format();
+  call.requests = std::move(requests);
+  return call;
+}
+
+int draws(int count) {
+  const char* percent = std::getenv("THRUD_TEST_PERCENT");
+  return percent == nullptr ? count : std::max(count * std::stoi(percent) / 100, 1);
+}
+
+}  // namespace thrud_test

@@ -1,0 +1,42 @@
+// Fixtures that run a test on each device and format. Tests are named like Masks.Trees/cuda_fp6.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "support/compare.h"
+
+namespace thrud_test {
+
+struct Target {
+  Device device;
+  thrud_format format;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Target& target);
+
+std::vector<Target> every_target();
+std::vector<Target> gpu_targets();
+std::vector<Target> packed_targets();
+std::vector<Target> targets_for(thrud_format format);
+
+// Skips the test if this machine lacks the device.
+class TargetTest : public testing::TestWithParam<Target> {
+ protected:
+  void SetUp() override;
+
+  static const Device& device() { return GetParam().device; }
+  static thrud_format format() { return GetParam().format; }
+
+  // Heads 8/1, d = 128 and shuffled pages of 16.
+  static Case with_requests(std::vector<Request> requests);
+  static Result run(const Case& call) { return Scene(device(), call).run(); }
+};
+
+// `count` scaled by THRUD_TEST_PERCENT: how many random cases to draw.
+int draws(int count);
+
+}  // namespace thrud_test
+
+#define THRUD_TEST_SUITE(name, targets) \
+  class name : public TargetTest {};    \
+  INSTANTIATE_TEST_SUITE_P(, name, testing::ValuesIn(targets), testing::PrintToStringParamName())

@@ -1,0 +1,106 @@
+// The choice of kernels for every listed GPU, which needs none of them.
+#include "api/plan.h"
+
+#include <gtest/gtest.h>
+#include <thrud/thrud.h>
+
+#include <climits>
+
+#include "support/random.h"
+
+namespace thrud::api {
+namespace {
+
+Gpu gpu_of(const platform::Platform& platform, int sm_count) {
+  return {platform, sm_count, platform.capability == 90};
+}
+
+void check_fit(const platform::Platform& platform, const TileShape& tile) {
+  SCOPED_TRACE(testing::Message() << platform.name << ' ' << format_info(tile.format).name << " d"
+                                  << tile.head_dim << ", " << tile.rows << " rows");
+  const auto [blocks, stages] = platform::occupancy(platform, tile);
+  ASSERT_TRUE(blocks > 0 || tile.rows > kRowTiles[0]) << "no tile fits";
+  if (blocks == 0) return;
+  const int bytes = tile.static_bytes() + tile.dynamic_bytes(stages);
+  EXPECT_LE(bytes, platform.shared_per_block);
+  EXPECT_LE(blocks * (bytes + 1024), platform.shared_per_sm);
+  EXPECT_GE(stages, kMinStages);
+  EXPECT_LE(stages, kMaxStages);
+}
+
+TEST(Platform, TilesFitInSharedMemory) {
+  for (const platform::Platform& platform : platform::known()) {
+    for (int format = 0; format < kFormatCount; ++format) {
+      for (const int head_dim : {64, 128, 256}) {
+        for (const int rows : kRowTiles) {
+          check_fit(platform, {static_cast<Format>(format), head_dim, rows});
+        }
+      }
+    }
+  }
+}
+
+TEST(Platform, IsFoundByNameOrCapabilityAndOtherwiseDerived) {
+  for (const platform::Platform& platform : platform::known()) {
+    EXPECT_EQ(platform::find(platform.name), &platform);
+    EXPECT_EQ(platform::for_device(platform.capability, 0, 0).name, platform.name);
+  }
+  EXPECT_EQ(platform::find("abacus"), nullptr);
+  const platform::Platform unlisted = platform::for_device(990, 80 << 10, 81 << 10);
+  EXPECT_EQ(unlisted.shared_per_block, 80 << 10);
+  check_fit(unlisted, {Format::kBf16, 256, 8});
+}
+
+int launches_that_take(const Plan& plan, int rows) {
+  int count = plan.chunk_min_rows > 0 && rows >= plan.chunk_min_rows ? 1 : 0;
+  for (int i = 0; i < plan.tile_count; ++i) {
+    const Schedule& schedule = plan.tiles[i].schedule;
+    if (rows >= schedule.min_rows && rows <= schedule.max_rows) ++count;
+  }
+  return count;
+}
+
+TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
+  for (int draw = 0; draw < 5000; ++draw) {
+    SCOPED_TRACE("draw " + std::to_string(draw));
+    thrud_test::Random random(draw);
+    const Gpu gpu =
+        gpu_of(platform::known()[draw % platform::known().size()], random.pick({1, 8, 20, 132}));
+    const int kv_heads = random.size_up_to(32);
+    const int group = random.size_up_to(64);
+    const int requests = random.size_up_to(512);
+    const bool equal = random.one_in(2);
+    const int tokens = equal ? requests * random.size_up_to(300) : random.size_up_to(9000);
+    const AttentionShape shape{static_cast<Format>(random.between(0, kFormatCount - 1)),
+                               kv_heads * group,
+                               kv_heads,
+                               random.pick({64, 128, 256}),
+                               requests,
+                               tokens,
+                               random.one_in(3)};
+    const Plan plan =
+        plan_attention(gpu, shape, equal, random.pick({0, random.size_up_to(tokens), INT_MAX}));
+    for (int probe = 0; probe < 20; ++probe) {
+      const int rows = group * (equal ? tokens / requests : random.size_up_to(tokens));
+      ASSERT_EQ(launches_that_take(plan, rows), 1) << rows << " rows";
+    }
+    for (int i = 0; i < plan.tile_count; ++i) {
+      const Schedule& schedule = plan.tiles[i].schedule;
+      ASSERT_LE(schedule.workers, THRUD_COUNTER_COUNT);
+      ASSERT_LE(partial_rows(schedule, shape) * partial_row_bytes(shape.head_dim),
+                workspace_bytes(gpu, shape));
+    }
+  }
+}
+
+TEST(Plan, WorkspaceOfAFullBatchIsAtMost64MiB) {
+  for (const platform::Platform& platform : platform::known()) {
+    for (int format = 0; format < kFormatCount; ++format) {
+      const AttentionShape shape{static_cast<Format>(format), 24, 4, 256, 256, 256 * 8, false};
+      EXPECT_LE(workspace_bytes(gpu_of(platform, 192), shape), 64 << 20) << platform.name;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace thrud::api

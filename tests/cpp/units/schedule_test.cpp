@@ -1,0 +1,175 @@
+// The schedule that GPUs make for themselves, at sizes that no attention test could afford.
+#include "core/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <climits>
+#include <map>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "support/fixture.h"
+#include "support/random.h"
+
+namespace thrud {
+namespace {
+
+using thrud_test::Random;
+
+struct Batch {
+  explicit Batch(Random& random);
+
+  [[nodiscard]] AttentionShape shape() const {
+    return {Format::kFp6,     problem.q.heads,  problem.cache.kv_heads, 128,
+            problem.requests, problem.q.tokens, problem.batch_invariant};
+  }
+
+  std::vector<int32_t> lengths;
+  std::vector<int32_t> starts = {0};
+  AttentionProblem problem{};
+  Schedule schedule{};
+};
+
+Batch::Batch(Random& random) {
+  const int longest = random.pick({100, 5000, 200'000, kMaxLength});
+  const int most_tokens = random.pick({1, 8, 300});
+  const bool equal = random.one_in(3);
+  problem.requests = random.size_up_to(40);
+  for (int r = 0; r < problem.requests; ++r) {
+    const bool repeat = equal && r > 0;
+    lengths.push_back(repeat ? lengths[0] : random.size_up_to(longest) - 1);
+    starts.push_back(starts.back() + (repeat ? starts[1] : random.size_up_to(most_tokens + 1) - 1));
+  }
+  problem.seq_lens = lengths.data();
+  problem.q_starts = starts.data();
+  problem.cache.kv_heads = random.size_up_to(8);
+  problem.group = random.size_up_to(16);
+  problem.q.heads = problem.group * problem.cache.kv_heads;
+  problem.q.tokens = starts.back() + random.pick({0, 0, 5});
+  problem.max_length = kMaxLength;
+  problem.window = random.one_in(3) ? random.size_up_to(longest) : kMaxLength;
+  problem.causal = !random.one_in(4);
+  problem.batch_invariant = random.one_in(3);
+
+  const int multiprocessors = random.pick({1, 2, 8, 20, 132});
+  schedule = {.workers = multiprocessors * random.between(1, 4),
+              .row_tile = random.pick({8, 16, 32, 48, 64}),
+              .min_rows = random.pick({1, 1, 9}),
+              .max_rows = random.pick({INT_MAX, INT_MAX, 16}),
+              .lead = random.between(0, 3),
+              .sparse_workers = multiprocessors,
+              .sparse_run = random.between(0, 8),
+              .max_pieces = random.size_up_to(2 * multiprocessors),
+              .max_partial_rows = 64 * multiprocessors};
+}
+
+// The pieces of each (request, head, first row), in the order of their workers.
+using Items = std::map<std::tuple<int, int, int>, std::vector<Piece>>;
+
+Items deal_all(const Batch& batch) {
+  Items items;
+  for (int worker = 0; worker < batch.schedule.workers; ++worker) {
+    Cursor cursor = start_worker(batch.problem, batch.schedule, worker);
+    for (Piece piece{}; cursor.next(batch.problem, batch.schedule, piece);) {
+      items[{piece.request.index, piece.head, piece.first_row}].push_back(piece);
+    }
+  }
+  return items;
+}
+
+void check_item(const Batch& batch, const std::vector<Piece>& pieces, int rows) {
+  const Piece& first = pieces.front();
+  int end = first.tiles.begin;
+  for (int index = 0; index < std::ssize(pieces); ++index) {
+    const Piece& piece = pieces[index];
+    ASSERT_EQ(piece.index, index);
+    ASSERT_EQ(piece.count, std::ssize(pieces));
+    ASSERT_EQ(piece.rows, rows);
+    ASSERT_EQ(piece.partial_row(index), first.partial_row(index));
+    ASSERT_EQ(piece.tiles.begin, end) << "a gap or an overlap";
+    ASSERT_GE(piece.tiles.end, end);
+    end = piece.tiles.end;
+  }
+  ASSERT_LE(end, ceil_div(first.request.length, kTileTokens));
+  for (const int row : {first.first_row, first.first_row + rows - 1}) {
+    const Visible visible = visible_to(batch.problem, first.request, row / batch.problem.group);
+    if (visible.begin >= visible.end) continue;
+    ASSERT_LE(first.tiles.begin * kTileTokens, visible.begin);
+    ASSERT_GE(end * kTileTokens, visible.end);
+  }
+}
+
+void check_coverage(const Batch& batch, Items items) {
+  const Schedule& schedule = batch.schedule;
+  for (int request = 0; request < batch.problem.requests; ++request) {
+    const int rows = (batch.starts[request + 1] - batch.starts[request]) * batch.problem.group;
+    if (rows < schedule.min_rows || rows > schedule.max_rows) continue;
+    for (int head = 0; head < batch.problem.cache.kv_heads; ++head) {
+      for (int row = 0; row < rows; row += schedule.row_tile) {
+        const auto item = items.extract({request, head, row});
+        ASSERT_FALSE(item.empty()) << "request " << request << " head " << head << " row " << row;
+        ASSERT_NO_FATAL_FAILURE(
+            check_item(batch, item.mapped(), std::min(schedule.row_tile, rows - row)));
+      }
+    }
+  }
+  ASSERT_TRUE(items.empty()) << "work that no request asked for";
+}
+
+void check_partials(const Batch& batch, const Items& items) {
+  std::vector<std::pair<int, int>> used;
+  std::set<int> counters;
+  for (const auto& [key, pieces] : items) {
+    if (pieces.size() == 1) continue;
+    ASSERT_TRUE(batch.problem.batch_invariant || counters.insert(pieces[0].first_worker).second);
+    for (const Piece& piece : pieces) used.emplace_back(piece.partial_row(piece.index), piece.rows);
+  }
+  std::ranges::sort(used);
+  int end = 0;
+  for (const auto& [first, rows] : used) {
+    ASSERT_GE(first, end) << "partials overlap";
+    end = first + rows;
+  }
+  ASSERT_LE(end, partial_rows(batch.schedule, batch.shape()));
+}
+
+TEST(CoreSchedule, CoversEachTileOnceAndKeepsPartialsApart) {
+  for (int draw = 0; draw < thrud_test::draws(1500); ++draw) {
+    SCOPED_TRACE("draw " + std::to_string(draw));
+    Random random(draw);
+    const Batch batch(random);
+    const Items items = deal_all(batch);
+    ASSERT_NO_FATAL_FAILURE(check_coverage(batch, items));
+    ASSERT_NO_FATAL_FAILURE(check_partials(batch, items));
+  }
+}
+
+TEST(CoreSchedule, SharesARaggedBatchEvenly) {
+  Random random(0);
+  Batch batch(random);
+  batch.lengths = {200'000, 100, 3000, 40'000};
+  batch.starts = {0, 1, 2, 3, 4};
+  batch.problem = {.cache = {.kv_heads = 4},
+                   .q = {.tokens = 4, .heads = 24},
+                   .seq_lens = batch.lengths.data(),
+                   .q_starts = batch.starts.data(),
+                   .max_length = kMaxLength,
+                   .requests = 4,
+                   .group = 6,
+                   .window = kMaxLength};
+  batch.schedule = {264, 8, 1, INT_MAX, 2, 132, 4};
+  std::vector<int> tiles(batch.schedule.workers);
+  int total = 0;
+  for (const auto& [key, pieces] : deal_all(batch)) {
+    for (const Piece& piece : pieces) {
+      tiles.at(piece.first_worker + piece.index) += piece.tiles.size();
+      total += piece.tiles.size();
+    }
+  }
+  EXPECT_LE(std::ranges::max(tiles), 1.05 * total / batch.schedule.workers);
+}
+
+}  // namespace
+}  // namespace thrud
