@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import thrud
-from thrud.cli import generate
+from thrud.cli import bench, generate
 
 app = typer.Typer(
     help="Paged attention over 6-bit, fp8 and 16-bit KV caches.",
@@ -16,6 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate.generate)
+app.add_typer(bench.app, name="bench")
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,5 +38,7 @@ def main() -> None:
     """Runs the command line. What a user can put right is one line of error, and status 1."""
     try:
         app(prog_name="thrud")
-    except (ValueError, OSError, ImportError) as error:
+    except ModuleNotFoundError as error:
+        sys.exit(f"thrud: this command needs {error.name}, which is not installed")
+    except (ValueError, OSError, ImportError, MemoryError) as error:
         sys.exit(f"thrud: {error}")
