@@ -1,0 +1,114 @@
+"""`thrud bench serve`."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from thrud.bench.serve import Result, compare
+
+
+def serve(
+    setups: Annotated[
+        list[str],
+        typer.Argument(
+            help="Each a model, a `vllm serve` YAML file or a running server's URL. Quote a model "
+            "or file together with its own vLLM flags. Flags after -- go to every server."
+        ),
+    ],
+    *,
+    context: Annotated[str, typer.Option(help="Prompt lengths. K is 1,024.")] = "1K,8K",
+    concurrency: Annotated[str, typer.Option(help="Numbers of requests at once.")] = "1,8",
+    drafts: Annotated[
+        str | None, typer.Option(help="Numbers of drafts, such as 0,3. Each restarts the server.")
+    ] = None,
+    output_tokens: Annotated[int, typer.Option(min=2, help="The length of each reply.")] = 128,
+    text: Annotated[Path | None, typer.Option(help="Cut the prompts from this file.")] = None,
+    baseline: Annotated[
+        bool | None,
+        typer.Option(help="Add vLLM's own backend with fp8. The default for a single set-up."),
+    ] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
+) -> None:
+    """Compare vLLM set-ups: tokens/s, time to first token, acceptance and cache tokens."""
+    from thrud.generate import read_prompt
+
+    flags_start = next((i for i, word in enumerate(setups) if word.startswith("-")), len(setups))
+    if flags_start == 0:
+        raise ValueError("give a model, a YAML file or a URL before vLLM's flags")
+    if json_file is not None and (json_file.is_dir() or not json_file.parent.is_dir()):
+        raise ValueError(f"--json: cannot write {json_file}")
+    measuring = compare(
+        setups[:flags_start],
+        contexts=_numbers("--context", context, least=1),
+        concurrencies=_numbers("--concurrency", concurrency, least=1),
+        drafts=() if drafts is None else _numbers("--drafts", drafts, least=0),
+        output_tokens=output_tokens,
+        text=None if text is None else read_prompt(file=text),
+        baseline=baseline,
+        flags=setups[flags_start:],
+    )
+    results: list[Result] = []
+    try:
+        with Console(stderr=True).status("Starting") as status:
+            for result in measuring:
+                results.append(result)
+                status.update(Text(f"{len(results)} measured, the last on {result.setup}"))
+    finally:  # A late failure must not cost the earlier results.
+        if results:
+            _print(results)
+        if results and json_file is not None:
+            _save(results, json_file)
+
+
+def _numbers(flag: str, text: str, *, least: int) -> list[int]:
+    matches = [re.fullmatch(r"(\d{1,9})(k?)", part.strip().lower()) for part in text.split(",")]
+    numbers = [int(match[1]) * (1024 if match[2] else 1) for match in matches if match]
+    if len(numbers) < len(matches) or min(numbers) < least:
+        raise ValueError(f"{flag} takes whole numbers from {least} with commas, not {text!r}")
+    return list(dict.fromkeys(numbers))
+
+
+def _print(results: Sequence[Result]) -> None:
+    """A ratio is to the first set-up that ran the same case."""
+    console = Console()
+    letters = {name: chr(ord("A") + i) for i, name in enumerate({r.setup: 0 for r in results})}
+    for name, letter in letters.items():
+        console.print(Text(f"{letter}  {name}"), soft_wrap=True)
+    table = Table(box=None)
+    headings = "context", "requests", "drafts", "set-up", "tokens/s", "ratio", "first\ntoken, s"
+    for heading in (*headings, "accepted", "cache\ntokens"):
+        table.add_column(heading, justify="right", overflow="fold")
+    table.padding = (0, 0, 0, 1)
+    firsts: dict[tuple[int, int, int], Result] = {}
+    for result in sorted(results, key=_case):
+        first = firsts.setdefault(_case(result), result)
+        table.add_row(
+            *(f"{number:,}" for number in _case(result)),
+            letters[result.setup],
+            f"{result.tokens_per_second:,.1f}",
+            f"{result.tokens_per_second / first.tokens_per_second:.2f}",
+            f"{result.seconds_to_first_token:.3f}",
+            "-" if result.acceptance is None else f"{result.acceptance:.0%}",
+            "-" if result.cache_tokens is None else f"{result.cache_tokens:,}",
+        )
+    console.print(table)
+
+
+def _case(result: Result) -> tuple[int, int, int]:
+    return result.context, result.concurrency, result.drafts
+
+
+def _save(results: Sequence[Result], path: Path) -> None:
+    report = {"version": 1, "results": [dataclasses.asdict(result) for result in results]}
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_text(json.dumps(report, indent=2) + "\n")
+    partial.replace(path)
