@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from thrud.generate.locate import check_model_exists
 from thrud.generate.prompt import read_prompt
 
 
@@ -21,7 +22,7 @@ def generate(
     kv: Annotated[str, typer.Option(help="The cache format: fp6, fp8, bf16 or fp16.")] = "fp6",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
@@ -29,6 +30,7 @@ def generate(
 ) -> None:
     """Answer a prompt with a transformers model whose KV cache is Thrud's."""
     text = read_prompt(prompt, prompt_file)
+    check_model_exists(model)
     from thrud.generate.reply import stream_reply  # Takes seconds: it imports torch.
 
     report = stream_reply(

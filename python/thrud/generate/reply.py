@@ -36,7 +36,7 @@ class _TimedStreamer(TextStreamer):
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
-        super().put(value)
+        super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.write(text)

@@ -140,6 +140,13 @@ def test_a_call_that_cannot_be_served_is_refused(model, options, reason):
         model(IDS, **options)
 
 
+def test_a_window_that_only_the_stock_cache_would_apply_is_refused_once_it_matters():
+    model = thrud.enable(random_model("llama", sliding_window=23))
+    model(IDS[:, :23])
+    with pytest.raises(thrud.UnsupportedError, match="sliding window of 23"):
+        model(IDS)
+
+
 def test_a_refused_call_leaves_the_cache_usable(model):
     mask = torch.ones(2, 25, dtype=torch.long)
     mask[0, :5] = 0

@@ -139,6 +139,20 @@ def test_a_model_can_be_moved_and_cast_after_enabling(dtype, format, device):
     assert error(logits, stock(ids).logits) < TOLERANCE[format] + 0.05
 
 
+def test_inference_mode_and_a_default_device_do_not_matter(device):
+    stock, model = (random_model("gemma2").to(device) for _ in range(2))
+    ids = random_ids(2, 40, device=device)
+    mask = torch.ones_like(ids)
+    mask[1, :7] = 0
+    swap = torch.tensor([1, 0], device=device)
+    with torch.inference_mode(), torch.device("meta" if device == "cpu" else device):
+        thrud.enable(model, "fp16")
+        cache = cache_of(model(ids[:, :30], attention_mask=mask[:, :30]))
+        cache.reorder_cache(swap)
+    logits = model(ids[swap, 30:], attention_mask=mask[swap], **passing(cache)).logits
+    assert error(logits, stock(ids, attention_mask=mask).logits[swap, 30:]) < TOLERANCE["fp16"]
+
+
 def test_autocast(device):
     stock, model = pair("qwen3", device)
     ids = random_ids(1, 30, device=device)

@@ -114,10 +114,12 @@ def test_an_incomplete_folder_is_named(run, folder, tmp_path, missing, message):
     assert str(tmp_path) in error
 
 
-def test_an_unknown_model_gives_no_traceback(monkeypatch):
+def test_an_unknown_model_is_named_before_torch_is_imported(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    command = [sys.executable, "-m", "thrud", "generate", "nobody/no-such-model", "hello"]
+    command = [sys.executable, "-X", "importtime", "-m", "thrud"]
+    command += ["generate", "nobody/no-such-model", "hello"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 1
-    assert "thrud: cannot load the model 'nobody/no-such-model'" in result.stderr
+    assert "thrud: unknown model 'nobody/no-such-model'" in result.stderr
     assert "Traceback" not in result.stderr
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)

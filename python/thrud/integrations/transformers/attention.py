@@ -28,7 +28,7 @@ def paged_attention(
             "this model was built from the config of one that uses Thrud; call thrud.enable on it"
         )
     if isinstance(key, NewTokens):
-        layer, key, value = key.layer, key.keys, key.values
+        layer, value, key = key.layer, key.v, key.k
     else:
         layer = PagedLayer()  # No cache was asked for, so these pages last for this call.
     assert isinstance(value, torch.Tensor)
@@ -51,7 +51,7 @@ def attend(
         )
     _check_options(options)
     batch, q_heads, tokens, head_dim = query.shape
-    if layer.get_seq_length() + tokens != len(step.real[0]) or key.shape[2] != tokens:
+    if layer.get_seq_length() + tokens != step.columns or key.shape[2] != tokens:
         raise UnsupportedError(
             "the cache's layers are out of step: they share K and V, or an earlier call was "
             "interrupted and a new cache is needed"

@@ -13,7 +13,7 @@ from transformers.cache_utils import (
 )
 
 from thrud import Calibration, PagedCache, UnsupportedError
-from thrud.integrations.transformers.layout import PAGE_SIZE, Layout, Plan
+from thrud.integrations.transformers.layout import PAGE_SIZE, Layout, Plan, host_tensor
 from thrud.integrations.transformers.step import Step
 
 
@@ -44,10 +44,10 @@ class NewTokens:
     It is no tensor, so a model that works on K or V after caching them fails and is refused.
     """
 
-    def __init__(self, layer: "PagedLayer", keys: torch.Tensor, values: torch.Tensor) -> None:
+    def __init__(self, layer: "PagedLayer", k: torch.Tensor, v: torch.Tensor) -> None:
         self.layer = layer
-        self.keys = keys
-        self.values = values
+        self.k = k
+        self.v = v
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -61,9 +61,10 @@ class PagedLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, *, is_sliding: bool = False, record_past: bool = False) -> None:
-        super().__init__()
-        self.is_sliding = is_sliding
+    def __init__(self, *, sliding_window: int | None = None, record_past: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.sliding_window = sliding_window
+        self.is_sliding = sliding_window is not None
         self.record_past = record_past
         self.reset()
 
@@ -91,6 +92,11 @@ class PagedLayer(CacheLayerMixin):
             raise ValueError(
                 f"this cache holds {old.format} on {old.device}, but the model now uses "
                 f"{storage.format} on {device}; start a new cache"
+            )
+        if self.sliding_window and step.window is None and step.columns > self.sliding_window:
+            raise UnsupportedError(
+                f"the model's config has a sliding window of {self.sliding_window} tokens that its "
+                "mask lacks, so attention over more tokens is not defined"
             )
         plan = step.plan(self._layout, may_drop=not self.record_past, device=device)
         # Stored tokens are only readable with the calibration that they were written with.
@@ -132,14 +138,16 @@ class PagedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages is not None:
-            rows = torch.arange(len(self._layout.real))
+            rows = host_tensor(range(len(self._layout.real)))
             self._select_rows(rows[torch.as_tensor(indices, device="cpu")].tolist())
 
     def _select_rows(self, rows: Sequence[int]) -> None:
         old_rows = len(self._layout.real)
         if self.pages is None or list(rows) == list(range(old_rows)):
             return
-        pages = torch.arange(self._layout.pages_per_row)[:, None] * old_rows + torch.tensor(rows)
+        pages = host_tensor(range(self._layout.pages_per_row))[:, None] * old_rows + host_tensor(
+            rows
+        )
         layout = self._layout.select_rows(rows)
         self._move(layout, pages.flatten().to(self.pages.device))
         self._layout = layout
@@ -176,7 +184,7 @@ def adopt(cache: Cache) -> None:
             )
     for index, layer in stock.items():
         cache.layers[index] = PagedLayer(
-            is_sliding=type(layer) is DynamicSlidingWindowLayer,
+            sliding_window=getattr(layer, "sliding_window", None),
             record_past=getattr(layer, "record_past", False),
         )
     if cache.layer_class_to_replicate is not None:

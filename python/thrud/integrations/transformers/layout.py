@@ -50,6 +50,11 @@ class Plan:
     q_starts: torch.Tensor | None
 
 
+def host_tensor(values: Sequence[int]) -> torch.Tensor:
+    """On the CPU, whatever `torch.set_default_device` says."""
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
 def plan_step(
     before: Layout,
     real: tuple[bytes, ...],
@@ -78,9 +83,9 @@ def plan_step(
     new = bytearray().join(row[before.columns :] for row in real)
     is_real = torch.frombuffer(new, dtype=torch.bool).view(rows, -1)
     counts = is_real.sum(1, keepdim=True)
-    seq_lens = torch.tensor(lengths)
+    seq_lens = host_tensor(lengths)
     places = seq_lens[:, None] - counts + is_real.cumsum(1) - 1
-    pages = places // PAGE_SIZE * rows + torch.arange(rows)[:, None]
+    pages = places // PAGE_SIZE * rows + host_tensor(range(rows))[:, None]
     slots = (pages * PAGE_SIZE + places % PAGE_SIZE).flatten()
 
     real_tokens = q_starts = None
@@ -88,7 +93,7 @@ def plan_step(
         real_tokens = is_real.flatten().nonzero().flatten()
         slots = slots[real_tokens]
         real_tokens = real_tokens.to(device)
-        q_starts = torch.tensor([0, *counts.flatten().cumsum(0).tolist()]).to(device, torch.int32)
+        q_starts = host_tensor([0, *counts.flatten().cumsum(0).tolist()]).to(device, torch.int32)
 
     page_ids = torch.arange(pages_per_row * rows, dtype=torch.int32, device=device)
     return Plan(
@@ -130,7 +135,7 @@ def _dropped_pages(
 
 def _kept_pages(before: Layout, dropped: tuple[int, ...], pages_per_row: int) -> torch.Tensor:
     rows = len(dropped)
-    shift = torch.tensor(dropped) - torch.tensor(before.dropped_pages)
-    sources = torch.arange(min(before.pages_per_row, pages_per_row))[:, None] + shift
+    shift = host_tensor(dropped) - host_tensor(before.dropped_pages)
+    sources = host_tensor(range(min(before.pages_per_row, pages_per_row)))[:, None] + shift
     # Past a row's end any page will do: nothing reads it before it is written.
-    return (sources.clamp(max=before.pages_per_row - 1) * rows + torch.arange(rows)).flatten()
+    return (sources.clamp(max=before.pages_per_row - 1) * rows + host_tensor(range(rows))).flatten()

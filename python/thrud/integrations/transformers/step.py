@@ -14,6 +14,7 @@ class Step:
 
     def __init__(self, real: tuple[bytes, ...], window: int | None) -> None:
         self.real = real
+        self.columns = len(real[0])
         self.window = window
         self._plans: dict[tuple[Layout, bool, torch.device], Plan] = {}
 
