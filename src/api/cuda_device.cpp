@@ -91,10 +91,12 @@ class CudaDevice final : public Device {
   }
 
   void attention(const AttentionProblem& problem, int max_q_len) const override {
-    const Plan plan = plan_attention(gpu_, problem.shape(), problem.q_starts == nullptr, max_q_len);
+    const Plan plan = plan_attention(gpu_, problem.shape(), problem.q_starts == nullptr, max_q_len,
+                                     problem.tree_mask != nullptr);
     for (int index = 0; index < plan.tile_count; ++index) {
       cuda::attend_tiles(problem, plan.tiles[index], workspace_, counters_, queue_);
     }
+    if (plan.chunk_min_rows > 0) cuda::attend_chunks(problem, plan.chunk_min_rows, queue_);
   }
 
   void append(const SlotProblem& problem) const override { cuda::append(problem, queue_); }

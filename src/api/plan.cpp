@@ -79,8 +79,8 @@ Guess guess_tokens(const AttentionShape& shape, bool equal_requests, int max_q_l
 
 }  // namespace
 
-Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requests,
-                    int max_q_len) {
+Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requests, int max_q_len,
+                    bool has_tree) {
   const int group = shape.q_heads / shape.kv_heads;
   const Guess guess = guess_tokens(shape, equal_requests, max_q_len);
   Plan plan{};
@@ -88,8 +88,8 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
   // A batch-invariant request must reach the same kernel whatever the hint.
   const int chunk_rows = std::max(kChunkRowsPerSm * gpu.sm_count / shape.kv_heads, kChunkRows);
   const int most_tokens = shape.batch_invariant && !equal_requests ? shape.tokens : guess.longest;
-  if (gpu.wgmma && gpu.platform.widest_tile > kWidestMmaSyncTile && kHasChunkKernel &&
-      most_tokens * group >= chunk_rows) {
+  if (gpu.wgmma && gpu.platform.widest_tile > kWidestMmaSyncTile && !has_tree &&
+      shape.requests > 0 && most_tokens * group >= chunk_rows) {
     plan.chunk_min_rows = chunk_rows;
     if (equal_requests) return plan;
   }

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "core/chunk_schedule.h"
 #include "core/tile.h"
 #include "platform/platform.h"
 
@@ -22,8 +23,8 @@ struct Plan {
 };
 
 // `equal_requests`: they share the rows equally. Otherwise max_q_len, if not 0, is a guess.
-Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requests,
-                    int max_q_len);
+Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requests, int max_q_len,
+                    bool has_tree = false);
 
 // Enough for any plan of this shape or a smaller one.
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape);

@@ -15,10 +15,6 @@ inline constexpr int kMaxStages = 6;
 inline constexpr int kNarrowestWgmmaTile = 16;
 inline constexpr int kWidestMmaSyncTile = 48;
 
-// Query rows in a block of the long-chunk kernel.
-inline constexpr int kChunkRows = 128;
-inline constexpr bool kHasChunkKernel = false;
-
 // A row of partials is its float32 output and, in a second array, its denominator as two floats.
 THRUD_SHARED constexpr int partial_row_bytes(int head_dim) { return head_dim * 4 + 8; }
 
@@ -45,7 +41,9 @@ struct TileShape {
     return greater(query_bytes() + weight_bytes() + stages * stage_bytes(),
                    rows * output_pitch() * 4);
   }
-  [[nodiscard]] THRUD_SHARED constexpr int static_bytes() const { return 68 * rows + 384; }
+  [[nodiscard]] THRUD_SHARED constexpr int static_bytes() const {
+    return ceil_div(68 * rows + 384, 1024) * 1024;
+  }
 
   // Blocks that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_blocks() const {

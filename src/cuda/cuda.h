@@ -45,6 +45,9 @@ void check_built(const Cache& cache);
 void attend_tiles(const AttentionProblem& problem, const TileLaunch& launch, void* workspace,
                   int32_t* counters, const Queue& queue);
 
+// Serves the requests with at least min_rows rows for each KV head. Hopper only, and no trees.
+void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue);
+
 void append(const SlotProblem& problem, const Queue& queue);
 void read(const SlotProblem& problem, const Queue& queue);
 void add_sums(const SumsProblem& problem, const Queue& queue);

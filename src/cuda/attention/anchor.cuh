@@ -45,10 +45,10 @@ struct alignas(8) Anchor {
             __shfl_xor_sync(ptx::kAllLanes, shift, distance)};
   }
 
-  // Moves to `token`, a score and its log_value_scale(), if that is past the limit. Returns what
-  // the sums so far must be multiplied by.
-  THRUD_DEVICE float follow(const Anchor& token) {
-    if (!(exponent(token.score) + token.shift > kWeightLimit)) return 1;
+  // Moves to `token`, a score and its log_value_scale(), if its weight is past 2^limit. Returns
+  // what the sums so far must be multiplied by.
+  THRUD_DEVICE float follow(const Anchor& token, float limit) {
+    if (!(exponent(token.score) + token.shift > limit)) return 1;
     const Anchor previous = *this;
     *this = {token.score, token.shift - kLift};
     return ptx::exp2_fast(previous.over(*this));

@@ -61,6 +61,10 @@ Partials divide_workspace(const AttentionProblem& problem, const Schedule& sched
 
 void check_built(const Cache& cache) { kernels_for(cache); }
 
+void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue) {
+  kernels_for(problem.cache).chunks(problem, min_rows, queue);
+}
+
 void attend_tiles(const AttentionProblem& problem, const TileLaunch& tile, void* workspace,
                   int32_t* counters, const Queue& queue) {
   const Schedule& schedule = tile.schedule;

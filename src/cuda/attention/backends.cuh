@@ -1,8 +1,5 @@
 // The two MMA back ends. Both multiply fragments in registers, 16 rows for each warp, by an operand
 // in shared memory that has one column for each query row.
-//
-// An accumulator is kRows / 2 floats. With g = lane / 4 and c = lane % 4, element i is row
-// g + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2c + i % 2.
 #pragma once
 
 #include <type_traits>
@@ -12,6 +9,10 @@
 #include "cuda/ptx/wgmma.cuh"
 
 namespace thrud::cuda {
+
+// Where element i of a lane's accumulator lies among the warp's 16 rows.
+THRUD_DEVICE int accumulator_row(int i) { return ptx::lane_index() / 4 + i / 2 % 2 * 8; }
+THRUD_DEVICE int accumulator_column(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
 
 // The shared operand: for each 8 steps along K, 16 bytes of every query row.
 template <int kRows>

@@ -5,7 +5,7 @@
 //   kUnit          what an operand must be multiplied by to give the stored number
 //   copy           one warp copies a block's keys or values
 //   load           a slice of the channels, 16 to a fragment: as tokens x channels, or transposed
-//   query_word     where each pair of 16 channels lies in a fragment; q must match it
+//   pair_in_word   which pair of 16 channels each pair of a fragment's columns is; q must match
 //   value_channel  which of 16 channels each row of a transposed fragment is
 #pragma once
 
@@ -22,7 +22,7 @@ inline constexpr int kGroupChannels = 64;
 inline constexpr int kCopyBytes = 16;
 
 struct NaturalOrder {
-  THRUD_DEVICE static constexpr int query_word(int pair) { return pair; }
+  THRUD_DEVICE static constexpr int pair_in_word(int word) { return word; }
   THRUD_DEVICE static constexpr int value_channel(int row) { return row; }
 };
 
@@ -34,16 +34,17 @@ THRUD_DEVICE Fragment from_quarters(uint32_t early_low, uint32_t late_low, uint3
   return {{early_low, late_low, early_high, late_high}};
 }
 
-// Plain formats: a row for each token, its 16-byte chunks permuted so that ldmatrix meets no bank
-// conflict.
+// Plain formats: tiles of 8 tokens x 128 bytes, whose 16-byte chunks are permuted so that ldmatrix
+// meets no bank conflict. This is wgmma's 128-byte swizzle too.
 template <int kRowBytes>
 struct PlainRows {
   static constexpr bool kPacked = false;
   static constexpr int kChunks = kRowBytes / kCopyBytes;
 
   THRUD_DEVICE static int offset(int token, int chunk) {
-    const int twist = kChunks >= 8 ? token % 8 : token / 2 % 4;
-    return token * kRowBytes + (chunk & ~7) * kCopyBytes + ((chunk & 7) ^ twist) * kCopyBytes;
+    if constexpr (kChunks < 8) return token * kRowBytes + (chunk ^ (token >> 1 & 3)) * kCopyBytes;
+    return (token & 8) * kRowBytes + (chunk & ~7) * 128 + (token & 7) * 128 +
+           ((chunk ^ token) & 7) * kCopyBytes;
   }
 
   // The lane's row for an ldmatrix of chunks `chunk` and `chunk + 1`.
@@ -76,9 +77,10 @@ struct PlainRows {
   // row.
   THRUD_DEVICE static void clear_token(SharedAddress block) {
     const int lane = ptx::lane_index();
-    const SharedAddress half =
-        block + (lane % kBlockTokens * 2 + lane / kBlockTokens) * kRowBytes / 2;
-    for (int at = 0; at < kRowBytes / 2; at += kCopyBytes) ptx::store_shared(half + at, uint4{});
+#pragma unroll 1
+    for (int chunk = lane / kBlockTokens; chunk < kChunks; chunk += 2) {
+      ptx::store_shared(block + offset(lane % kBlockTokens, chunk), uint4{});
+    }
   }
 };
 
@@ -86,7 +88,7 @@ template <Dtype kStored, int kDim>
 struct SixteenBitCodec : PlainRows<2 * kDim>, NaturalOrder {
   static constexpr Dtype kType = kStored;
   static constexpr float kUnit = 1;
-  static constexpr bool kTakesRawQueries = true;
+  static constexpr bool kSixteenBit = true;
 
   template <bool kTransposed, int kCount>
   THRUD_DEVICE static void load(Fragment (&a)[kCount], SharedAddress block, int slice) {
@@ -104,11 +106,11 @@ template <int kDim>
 struct Fp8Codec : PlainRows<kDim> {
   static constexpr Dtype kType = Dtype::kFp16;
   static constexpr float kUnit = ptx::kHasFp8Convert ? 1 : 256;
-  static constexpr bool kTakesRawQueries = false;
+  static constexpr bool kSixteenBit = false;
 
   // ldmatrix moves pairs of bytes, so a lane gets channels 4c to 4c + 3 of a key, and channels 2g
   // and 2g + 1 of two values.
-  THRUD_DEVICE static constexpr int query_word(int pair) { return pair / 2 + pair % 2 * 4; }
+  THRUD_DEVICE static constexpr int pair_in_word(int word) { return word % 4 * 2 + word / 4; }
   THRUD_DEVICE static constexpr int value_channel(int row) { return row % 8 * 2 + row / 8; }
 
   // Bytes 0 and 1 of x, or 2 and 3 if kHigh. Transposed: bytes 0 and 2, or 1 and 3.
@@ -147,7 +149,7 @@ template <int kDim>
 struct Fp6Codec : NaturalOrder {
   static constexpr Dtype kType = Dtype::kFp16;
   static constexpr float kUnit = 16384;
-  static constexpr bool kTakesRawQueries = false;
+  static constexpr bool kSixteenBit = false;
   static constexpr bool kPacked = true;
   static constexpr int kCodeBytes = block_layout(Format::kFp6, kDim).key_bytes;
   static constexpr int kScaleBytes = block_layout(Format::kFp6, kDim).scale_bytes;

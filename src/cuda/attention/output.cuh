@@ -38,31 +38,52 @@ THRUD_DEVICE float4 scaled(float4 x, float factor) {
   return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
 }
 
-// Tensors may have any stride, so a row may be aligned only to its elements.
-THRUD_DEVICE void store_four(uint8_t* row, Dtype dtype, int channel, float4 x) {
-  const bool aligned = reinterpret_cast<uintptr_t>(row) % (4 * bytes_of(dtype)) == 0;
-  if (dtype == Dtype::kFp32) {
-    float* to = reinterpret_cast<float*>(row) + channel;
-    if (aligned) {
-      *reinterpret_cast<float4*>(to) = x;
-    } else {
-      to[0] = x.x;
-      to[1] = x.y;
-      to[2] = x.z;
-      to[3] = x.w;
+// Writes groups of four channels, kStep channels apart. Tensors may have any stride, so a row may
+// be aligned only to its elements.
+template <int kCount, int kStep>
+THRUD_DEVICE void store_quads(uint8_t* row, Dtype dtype, int channel, const float4 (&x)[kCount]) {
+  if (dtype == Dtype::kFp32 && reinterpret_cast<uintptr_t>(row) % sizeof(float4) == 0) {
+    auto* to = reinterpret_cast<float4*>(row + 4 * channel);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) to[i * kStep / 4] = x[i];
+  } else if (dtype != Dtype::kFp32 && reinterpret_cast<uintptr_t>(row) % sizeof(uint2) == 0) {
+    auto* to = reinterpret_cast<uint2*>(row + 2 * channel);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      to[i * kStep / 4] = {ptx::pack(dtype, x[i].x, x[i].y), ptx::pack(dtype, x[i].z, x[i].w)};
     }
-    return;
-  }
-  uint16_t* to = reinterpret_cast<uint16_t*>(row) + channel;
-  const uint2 pairs{ptx::pack(dtype, x.x, x.y), ptx::pack(dtype, x.z, x.w)};
-  if (aligned) {
-    *reinterpret_cast<uint2*>(to) = pairs;
   } else {
-    to[0] = static_cast<uint16_t>(pairs.x);
-    to[1] = static_cast<uint16_t>(pairs.x >> 16);
-    to[2] = static_cast<uint16_t>(pairs.y);
-    to[3] = static_cast<uint16_t>(pairs.y >> 16);
+    const auto store = [&](int index, float value) {
+      if (dtype == Dtype::kFp32) {
+        reinterpret_cast<float*>(row)[index] = value;
+      } else {
+        reinterpret_cast<uint16_t*>(row)[index] = static_cast<uint16_t>(ptx::pack(dtype, value, 0));
+      }
+    };
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int first = channel + i * kStep;
+      store(first, x[i].x);
+      store(first + 1, x[i].y);
+      store(first + 2, x[i].z);
+      store(first + 3, x[i].w);
+    }
   }
+}
+
+// This many neighbouring lanes copy a row of floats out of shared memory.
+inline constexpr int kOutputLanes = 16;
+
+template <int kDim>
+THRUD_DEVICE void store_row(uint8_t* to, Dtype dtype, const float* from, float factor) {
+  constexpr int kStep = 4 * kOutputLanes;
+  const int channel = ptx::lane_index() % kOutputLanes * 4;
+  float4 quads[kDim / kStep];
+#pragma unroll
+  for (int i = 0; i < kDim / kStep; ++i) {
+    quads[i] = scaled(*reinterpret_cast<const float4*>(from + channel + i * kStep), factor);
+  }
+  store_quads<kDim / kStep, kStep>(to, dtype, channel, quads);
 }
 
 // Gives the rows that no request owns the result of seeing nothing, a warp to a row. Finding them

@@ -116,8 +116,9 @@ THRUD_DEVICE void merge_share(const AttentionProblem& problem, const Piece& item
       const int channel = quad_at(i) * 4 & (problem.q.dim - 1);
       const auto row = OutputRow::of(problem, item, quad_at(i) >> log_row_quads);
       const float kept = row.finish(problem, blend.total, channel == 0);
-      store_four(row.address(problem), problem.out.dtype, channel,
-                 scaled(blend.sum, kept == 0 ? 0 : __fdividef(kept, blend.total.sum)));
+      const float factor = kept == 0 ? 0 : __fdividef(kept, blend.total.sum);
+      store_quads<1, 0>(row.address(problem), problem.out.dtype, channel,
+                        {scaled(blend.sum, factor)});
     }
   }
 }

@@ -10,30 +10,35 @@
 
 namespace thrud::cuda {
 
+struct Stages {
+  SharedAddress first;
+  int count;
+  bool reads_once;  // No other block is expected to want the same bytes.
+};
+
 template <class Codec, int kBlockPitch>
 class Pipeline {
  public:
   static constexpr int kStageBytes = kBlockWarps * kBlockPitch;
 
   // Starts to look up pages. `shared_view` is a copy of `view` that is not read before release().
-  THRUD_DEVICE Pipeline(const AttentionProblem& problem, const TileLaunch& launch,
-                        const Piece& piece, const View& view, const View& shared_view,
-                        SharedAddress ring)
-      : problem_(problem), launch_(launch), piece_(piece), view_(shared_view), ring_(ring) {
+  THRUD_DEVICE Pipeline(const AttentionProblem& problem, const Piece& piece, const View& view,
+                        const View& shared_view, const Stages& stages)
+      : problem_(problem), piece_(piece), view_(shared_view), stages_(stages) {
     look_up(view);
   }
 
   // Apart from the constructor, so that other loads can be issued while the page ids arrive.
   THRUD_DEVICE void fill() {
 #pragma unroll 1
-    for (int stage = 0; stage < launch_.stages; ++stage) copy_next();
+    for (int stage = 0; stage < stages_.count; ++stage) copy_next();
   }
 
   // The next stage, once this warp's block of it has arrived.
   [[nodiscard]] THRUD_DEVICE SharedAddress wait() const {
-    ptx::wait_for_copies<kMaxStages - 1>(launch_.stages - 1);
+    ptx::wait_for_copies<kMaxStages - 1>(stages_.count - 1);
     __syncwarp();
-    return ring_ + stage_ * kStageBytes;
+    return stages_.first + stage_ * kStageBytes;
   }
 
   // Gives that stage to the next copy.
@@ -59,20 +64,19 @@ class Pipeline {
     const Cache& cache = problem_.cache;
     const uint8_t* from = pages_.block(cache, copies_ / 2 % ptx::kWarpSize, part);
     if (from != nullptr) {
-      Codec::copy(own_block(ring_ + stage_ * kStageBytes), from,
+      Codec::copy(own_block(stages_.first + stage_ * kStageBytes), from,
                   part == Part::kKey ? cache.keys : cache.values, part,
-                  ptx::eviction_policy(launch_.reads_once));
+                  ptx::eviction_policy(stages_.reads_once));
     }
     ptx::commit_copies();
-    stage_ = stage_ + 1 == launch_.stages ? 0 : stage_ + 1;
+    stage_ = stage_ + 1 == stages_.count ? 0 : stage_ + 1;
     ++copies_;
   }
 
   const AttentionProblem& problem_;
-  const TileLaunch& launch_;
   const Piece& piece_;
   const View& view_;
-  SharedAddress ring_;
+  Stages stages_;
   int stage_ = 0;
   uint32_t copies_ = 0;
   PageWalk<Codec::kPacked> pages_;

@@ -35,7 +35,7 @@ class Queries {
       RawSlice raw = next_;
       if constexpr (kRows > kRowsAtOnce) next_ = load(row + kRowsAtOnce);
       ScoreMap map{1, 0};
-      if constexpr (!Codec::kTakesRawQueries) map = convert(raw);
+      if constexpr (!Codec::kSixteenBit) map = convert(raw);
       if (kRows % kRowsAtOnce != 0 && row >= kRows) continue;
       const int chunk = Row::first_channel() / 8;
       ptx::store_shared(operand + Operand<kRows>::offset(row, chunk), raw.half(0));
@@ -72,9 +72,9 @@ class Queries {
     const int exponent = clamped(bits_as<int>(row.largest_magnitude()) >> 23 & 0xFF, 24, 254);
     const auto up = bits_as<float>((254 + kTop - exponent) << 23);
 #pragma unroll
-    for (int pair = 0; pair < kSliceChannels / 2; ++pair) {
-      raw.pairs[Codec::query_word(pair)] =
-          ptx::pack(Dtype::kFp16, row.x[2 * pair] * up, row.x[2 * pair + 1] * up);
+    for (int word = 0; word < kSliceChannels / 2; ++word) {
+      const int pair = Codec::pair_in_word(word);
+      raw.pairs[word] = ptx::pack(Dtype::kFp16, row.x[2 * pair] * up, row.x[2 * pair + 1] * up);
     }
     return {bits_as<float>((exponent - kTop) << 23) * Codec::kUnit, offset};
   }

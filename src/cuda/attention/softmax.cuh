@@ -25,10 +25,6 @@ struct RowTable {
   }
 };
 
-// Accumulator element i of this lane belongs to this query row, and to this of the warp's 16 rows.
-THRUD_DEVICE int query_row_of(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
-THRUD_DEVICE int matrix_row_of(int i) { return ptx::lane_index() / 4 + i / 2 % 2 * 8; }
-
 template <class Codec, int kRows>
 class Softmax {
  public:
@@ -42,32 +38,32 @@ class Softmax {
     if constexpr (Codec::kPacked) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float2 scales = Codec::scales(key_block, matrix_row_of(2 * half));
+        const float2 scales = Codec::scales(key_block, accumulator_row(2 * half));
         key_scales[half] = scales.x;
         value_scales_[half] = scales.y;
       }
     }
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
-      const ScoreMap map = table_.maps[query_row_of(i)];
+      const ScoreMap map = table_.maps[accumulator_column(i)];
       scores[i] = Codec::kPacked ? fmaf(scores[i] * key_scales[i / 2 % 2], map.factor, map.offset)
                                  : __fmul_rn(scores[i], map.factor);
     }
     if (softcap == 0) return;
 #pragma unroll
-    for (float& score : scores) score = capped(score, softcap);
+    for (int i = 0; i < kRows / 2; ++i) scores[i] = capped(scores[i], softcap);
   }
 
   // By selection, since bytes that nobody sees may decode to NaN.
   THRUD_DEVICE void mask(Scores& scores, int first_position, int step_start,
                          const Visible& by_any) {
-    const int own = first_position + matrix_row_of(0);
+    const int own = first_position + accumulator_row(0);
     const auto sees = [&](const Visible& visible, int half) {
       return visible.contains(own + 8 * half, step_start);
     };
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
-      if (!sees(table_.visible[query_row_of(i)], i / 2 % 2)) scores[i] = -INFINITY;
+      if (!sees(table_.visible[accumulator_column(i)], i / 2 % 2)) scores[i] = -INFINITY;
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -118,7 +114,7 @@ class Softmax {
   }
 
   THRUD_DEVICE Anchor& own_entry(int column) {
-    return table_.from_warps[query_row_of(element(column, 0))][ptx::warp_index()];
+    return table_.from_warps[accumulator_column(element(column, 0))][ptx::warp_index()];
   }
 
   [[nodiscard]] THRUD_DEVICE float log_scale(int half) const {
@@ -131,7 +127,7 @@ class Softmax {
     float highest[2] = {-INFINITY, -INFINITY};
 #pragma unroll
     for (int column = 0; column < kRows / 4; column += 2) {
-      const Anchor* anchors = table_.anchors + query_row_of(element(column, 0));
+      const Anchor* anchors = table_.anchors + accumulator_column(element(column, 0));
       uint32_t pairs[2];
       float2 term[2];
 #pragma unroll
@@ -191,12 +187,12 @@ class Softmax {
     if (const int row = ptx::thread_index(); row < kRows) {
       const Anchor* best = table_.from_warps[row];
       table_.factors[row] = table_.anchors[row].follow(
-          best[0].or_heavier(best[1]).or_heavier(best[2].or_heavier(best[3])));
+          best[0].or_heavier(best[1]).or_heavier(best[2].or_heavier(best[3])), kWeightLimit);
     }
     __syncthreads();
 #pragma unroll
     for (int column = 0; column < kRows / 4; ++column) {
-      const float factor = table_.factors[query_row_of(element(column, 0))];
+      const float factor = table_.factors[accumulator_column(element(column, 0))];
       sums_[column] *= factor;
 #pragma unroll
       for (Scores& slice : output) {

@@ -40,7 +40,8 @@ class TileAttention {
   THRUD_DEVICE void run(const TileLaunch& launch, const Partials& partials) {
     const View view = View::of(problem_, piece_);
     Queries<Pages, kDim, kRows, kBlockThreads> rows(problem_, piece_);
-    Stream pipeline(problem_, launch, piece_, view, shared_.view, ring());
+    Stream pipeline(problem_, piece_, view, shared_.view,
+                    {ring(), launch.stages, launch.reads_once});
     const float value_unit = Pages::kUnit * problem_.cache.values.scale(piece_.head);
     pipeline.fill();
     shared_.rows.reset(problem_, piece_);
@@ -139,35 +140,32 @@ class TileAttention {
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
         const int channel =
-            (ptx::warp_index() * kSlices + slice) * 16 + Pages::value_channel(matrix_row_of(i));
-        memory_[query_row_of(i) * kOutputPitch + channel] = output_[slice][i];
+            (ptx::warp_index() * kSlices + slice) * 16 + Pages::value_channel(accumulator_row(i));
+        memory_[accumulator_column(i) * kOutputPitch + channel] = output_[slice][i];
       }
     }
     broken = __syncthreads_or(broken) != 0;
 
-    constexpr int kLanes = 16;  // To a row.
     const bool whole = piece_.count == 1;
-    const int first_channel = ptx::thread_index() % kLanes * 4;
+    const bool leads = ptx::thread_index() % kOutputLanes == 0;
 #pragma unroll 1
-    for (int row = ptx::thread_index() / kLanes; row < piece_.rows; row += kBlockThreads / kLanes) {
+    for (int row = ptx::thread_index() / kOutputLanes; row < piece_.rows;
+         row += kBlockThreads / kOutputLanes) {
       const float terms = broken ? NAN : softmax_.shared_sum(row);
       const auto denominator = Denominator::of(shared_.rows.anchors[row], terms);
       float factor = terms == 0 ? 0 : __fdividef(shared_.value_unit, terms);
       uint8_t* to = nullptr;
       if (whole) {
         const auto target = OutputRow::of(problem_, piece_, row);
-        factor *= target.finish(problem_, denominator, first_channel == 0);
+        factor *= target.finish(problem_, denominator, leads);
         to = target.address(problem_);
       } else {
         const int64_t partial = piece_.partial_row(piece_.index) + row;
-        if (first_channel == 0) partials.denominators[partial] = denominator;
+        if (leads) partials.denominators[partial] = denominator;
         to = reinterpret_cast<uint8_t*>(partials.outputs + partial * (kDim / 4));
       }
-#pragma unroll
-      for (int channel = first_channel; channel < first_channel + kDim; channel += 4 * kLanes) {
-        const float4 sums = *reinterpret_cast<float4*>(memory_ + row * kOutputPitch + channel);
-        store_four(to, whole ? problem_.out.dtype : Dtype::kFp32, channel, scaled(sums, factor));
-      }
+      store_row<kDim>(to, whole ? problem_.out.dtype : Dtype::kFp32, memory_ + row * kOutputPitch,
+                      factor);
     }
     if (!whole && partials.counters != nullptr) merge_if_last(problem_, piece_, partials);
   }

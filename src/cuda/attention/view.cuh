@@ -20,15 +20,21 @@ struct View {
   Visible by_any;
   Range by_all;
 
-  // A whole warp calls this.
-  THRUD_DEVICE static View of(const AttentionProblem& problem, const Piece& piece) {
+  THRUD_DEVICE static View without_tree(const AttentionProblem& problem, const Piece& piece) {
     const int first = place_of(problem, piece, 0).token;
     const int last = place_of(problem, piece, piece.rows - 1).token;
     const Range range = reach(problem, piece.request, first, last);
-    View view{{range.begin, range.end, 0}, seen_by_all(problem, piece.request, first, last)};
-    if (problem.tree_mask == nullptr || range.size() == 0) return view;
+    return {{range.begin, range.end, 0}, seen_by_all(problem, piece.request, first, last)};
+  }
 
-    int begin = range.end;
+  // A whole warp calls this.
+  THRUD_DEVICE static View of(const AttentionProblem& problem, const Piece& piece) {
+    View view = without_tree(problem, piece);
+    if (problem.tree_mask == nullptr || view.by_any.end == 0) return view;
+
+    const int first = place_of(problem, piece, 0).token;
+    const int last = place_of(problem, piece, piece.rows - 1).token;
+    int begin = view.by_any.end;
     uint64_t shown = 0;
 #pragma unroll 1
     for (int token = first + ptx::lane_index(); token <= last; token += ptx::kWarpSize) {
@@ -40,13 +46,14 @@ struct View {
     const auto any = [](uint64_t bits) -> uint64_t {
       return __reduce_or_sync(ptx::kAllLanes, static_cast<uint32_t>(bits));
     };
-    view.by_any = {__reduce_min_sync(ptx::kAllLanes, begin), range.end,
+    view.by_any = {__reduce_min_sync(ptx::kAllLanes, begin), view.by_any.end,
                    ~(any(shown) | any(shown >> 32) << 32)};
     return view;
   }
 
   [[nodiscard]] THRUD_DEVICE bool needs_mask(int first_position, int count) const {
-    return first_position < by_all.begin || first_position + count > by_all.end;
+    return __builtin_expect(first_position < by_all.begin || first_position + count > by_all.end,
+                            0) != 0;
   }
 };
 

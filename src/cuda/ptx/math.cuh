@@ -25,6 +25,11 @@ THRUD_DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
+THRUD_DEVICE uint32_t max_of_fp16_pairs(uint32_t a, uint32_t b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // (x & mask) | rest, kept as one instruction.
 THRUD_DEVICE uint32_t masked_or(uint32_t x, uint32_t mask, uint32_t rest) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(rest));

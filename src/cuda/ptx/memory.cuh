@@ -40,6 +40,8 @@ THRUD_DEVICE void wait_for_copies(int pending) {
   if constexpr (kMost > 1) wait_for_copies<kMost - 1>(pending);
 }
 
+THRUD_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 THRUD_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -69,6 +71,11 @@ THRUD_DEVICE void load_matrices(uint32_t (&x)[2], SharedAddress row) {
                  : "=r"(x[0]), "=r"(x[1])
                  : "r"(row));
   }
+}
+
+THRUD_DEVICE void store_matrices(SharedAddress row, const uint32_t (&x)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
 }
 
 THRUD_DEVICE void store_matrices_transposed(SharedAddress row, uint32_t first, uint32_t second) {

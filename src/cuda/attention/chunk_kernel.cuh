@@ -1,0 +1,281 @@
+// Paged attention for long prompt chunks on Hopper, where arithmetic is the limit and not memory.
+//
+// A block takes 128 query rows through all the tiles that they see. One warpgroup unpacks each tile
+// once into shared memory, and two others take 64 rows each:
+//
+//   scores (rows x tokens)    = q (rows x channels)     keys (channels x tokens)
+//   output (rows x channels) += weights (rows x tokens) values (tokens x channels)
+//
+// Blocks of a request start at the same tile, so all but the first find the cache in L2.
+#pragma once
+
+#include "core/chunk_schedule.h"
+#include "cuda/attention/chunk_ring.cuh"
+#include "cuda/attention/chunk_softmax.cuh"
+#include "cuda/attention/kernels.cuh"
+#include "cuda/launch.cuh"
+
+namespace thrud::cuda {
+
+inline constexpr int kChunkThreads = (kChunkReaders + 1) * kBlockThreads;
+inline constexpr int kReaderRows = kChunkRows / kChunkReaders;
+
+// A swizzled tile. The swizzle follows address bits, so the slots must lie on multiples of this.
+inline constexpr int kSwizzleBytes = 1024;
+
+template <Format kFormat, int kDim>
+struct ChunkShared {
+  ChunkRing<kFormat, kDim> ring;
+  Piece piece;  // No rows if the block has no work.
+  View view;
+  ScoreMap maps[kChunkRows];
+  Range seen[kChunkRows];
+};
+
+// Finds the block's piece. Its first warp calls this.
+THRUD_DEVICE void find_chunk_piece(const AttentionProblem& problem, int min_rows, Piece& piece) {
+  if (ptx::lane_index() == 0) piece.rows = 0;
+  __syncwarp();
+  int index = ptx::block_index();
+  for (int first = 0; first < problem.requests && index >= 0; first += ptx::kWarpSize) {
+    Request request{};
+    if (first + ptx::lane_index() < problem.requests) {
+      request = load_request(problem, first + ptx::lane_index());
+    }
+    const int own = chunk_pieces(problem, request, min_rows);
+    int through = own;
+    for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
+      const int earlier = __shfl_up_sync(ptx::kAllLanes, through, distance);
+      if (ptx::lane_index() >= distance) through += earlier;
+    }
+    if (through - own <= index && index < through) {
+      piece = chunk_piece(problem, request, index - (through - own));
+    }
+    index -= __shfl_sync(ptx::kAllLanes, through, ptx::kWarpSize - 1);
+  }
+  __syncwarp();
+}
+
+template <Format kFormat, int kDim>
+class ChunkReader {
+ public:
+  static constexpr int kQueryBytes = kReaderRows * kDim * 2;
+  static constexpr int kOutputPitch = kDim + 8;
+
+  THRUD_DEVICE ChunkReader(const AttentionProblem& problem, ChunkShared<kFormat, kDim>& shared,
+                           uint8_t* memory)
+      : problem_(problem), shared_(shared), memory_(memory) {}
+
+  THRUD_DEVICE void run() {
+    prepare_rows();
+    Softmax softmax;
+    attend(softmax);
+    write(softmax);
+  }
+
+ private:
+  using Pages = Codec<kFormat, kDim>;
+  using Ring = ChunkRing<kFormat, kDim>;
+  using Softmax = ChunkSoftmax<Pages>;
+  using Scores = typename Softmax::Scores;
+  using Weights = typename Softmax::Weights;
+  using Query = Operand<kReaderRows>;
+
+  // From registers q costs no shared-memory bandwidth, which is the scarce thing here.
+  static constexpr bool kHoldsQueries = kDim <= 128;
+  static constexpr int kBothReaders = kChunkReaders + 1;  // A barrier; each has its own too.
+
+  THRUD_DEVICE static int warp_row() { return (ptx::warp_index() - kBlockWarps) * 16; }
+
+  [[nodiscard]] THRUD_DEVICE SharedAddress queries() const {
+    return ptx::shared_address(memory_) + reader_ * kQueryBytes;
+  }
+
+  [[nodiscard]] THRUD_DEVICE SharedAddress slot(uint32_t step) const {
+    return ptx::shared_address(memory_) + kChunkReaders * kQueryBytes +
+           Ring::slot_of(step) * Ring::kSlotBytes;
+  }
+
+  // The tensor cores serve one reader while the other is in its softmax.
+  THRUD_DEVICE void attend(Softmax& softmax) {
+    Ring& ring = shared_.ring;
+    const Range tiles = shared_.piece.tiles;
+    for (uint32_t tile = 0; tile < static_cast<uint32_t>(tiles.size()); ++tile) {
+      const int position = (tiles.begin + static_cast<int>(tile)) * kTileTokens;
+      Scores scores;
+      multiply_keys(scores, 2 * tile);
+      ring.release(2 * tile);
+
+      softmax.scale(scores, shared_.maps + warp_row(), ring.key_scales[Ring::slot_of(tile)],
+                    problem_.softcap);
+      if (shared_.view.needs_mask(position, kTileTokens)) {
+        softmax.mask(scores, position, shared_.seen + warp_row());
+      }
+      Weights weights;
+      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], weights);
+      multiply_values(weights, 2 * tile + 1);
+      ring.release(2 * tile + 1);
+    }
+  }
+
+  THRUD_DEVICE void prepare_rows() {
+    Piece own = shared_.piece;
+    own.first_row += reader_ * kReaderRows;
+    own.rows -= reader_ * kReaderRows;
+    Queries<Pages, kDim, kReaderRows, kBlockThreads>(problem_, own)
+        .store(queries(), shared_.maps + reader_ * kReaderRows);
+    if (const int row = ptx::thread_index() % kBlockThreads; row < kReaderRows) {
+      const int token = place_of(problem_, own, lesser(row, own.rows - 1)).token;
+      shared_.seen[reader_ * kReaderRows + row] = reach(problem_, own.request, token, token);
+    }
+    ptx::publish_to_wgmma();
+    ptx::sync_threads(1 + reader_, kBlockThreads);
+    if constexpr (kHoldsQueries) {
+      const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
+#pragma unroll
+      for (int i = 0; i < kDim / 16; ++i) {
+        ptx::load_matrices<false>(held_queries_[i].x,
+                                  queries() + Query::offset(row, 2 * i + ptx::lane_index() / 16));
+      }
+    }
+  }
+
+  THRUD_DEVICE void wait_for(uint32_t step) {
+    shared_.ring.wait_filled(step);
+    // A thread that only starts a copy cannot publish it.
+    if constexpr (ChunkFiller<kFormat, kDim>::kDirect) ptx::publish_to_wgmma();
+  }
+
+  THRUD_DEVICE void multiply_keys(Scores& scores, uint32_t step) {
+    wait_for(step);
+    const uint64_t keys = ptx::swizzled_descriptor(slot(step), 16, Ring::kBlockBytes / 2);
+    const uint64_t rows = ptx::matrix_descriptor(queries(), Query::kChunkBytes, 128);
+    ptx::wgmma_begin();
+    multiply_channels<false>(scores, rows, keys, 0);
+#pragma unroll
+    for (int i = 1; i < kDim / 16; ++i) multiply_channels<true>(scores, rows, keys, i);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+  }
+
+  // Channels 16i to 16i + 15.
+  template <bool kAdd>
+  THRUD_DEVICE void multiply_channels(Scores& scores, uint64_t rows, uint64_t keys, int i) const {
+    const uint64_t b = ptx::advanced(keys, i / 4 * kSwizzleBytes + i % 4 * 32);
+    if constexpr (kHoldsQueries) {
+      ptx::wgmma<Pages::kType, kAdd>(scores, held_queries_[i], b);
+    } else {
+      ptx::wgmma<Pages::kType, kAdd>(scores, ptx::advanced(rows, i * Query::kStepBytes), b);
+    }
+  }
+
+  THRUD_DEVICE void multiply_values(const Weights& weights, uint32_t step) {
+    wait_for(step);
+    const uint64_t values =
+        ptx::swizzled_descriptor(slot(step), kSwizzleBytes, Ring::kBlockBytes / 2);
+    ptx::pin(output_);
+    ptx::wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < kTileTokens / 16; ++i) {
+      ptx::wgmma<Pages::kType, true, true>(output_, weights[i],
+                                           ptx::advanced(values, i * Ring::kBlockBytes));
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(output_);
+  }
+
+  // A warp's rows pass through shared memory, so that they leave in whole lines.
+  THRUD_DEVICE void write(const Softmax& softmax) {
+    ptx::sync_threads(kBothReaders, kChunkReaders * kBlockThreads);
+    const Piece& piece = shared_.piece;
+    const bool broken = piece.request.broken || shared_.ring.met_bad_page != 0;
+    const float unit = Pages::kUnit * problem_.cache.values.scale(piece.head);
+    float* rows = reinterpret_cast<float*>(memory_) + warp_row() * kOutputPitch;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = accumulator_row(2 * half);
+      const float total = softmax.total(half);
+      if (warp_row() + row >= piece.rows) continue;
+      const float terms = broken ? NAN : total;
+      const float kept = OutputRow::of(problem_, piece, warp_row() + row)
+                             .finish(problem_, Denominator::of(softmax.anchor(half), terms),
+                                     ptx::lane_index() % 4 == 0);
+      const float factor = terms == 0 ? 0 : kept * __fdividef(unit, terms);
+#pragma unroll
+      for (int i = 2 * half; i < kDim / 2; i += 4) {
+        // The values were unpacked in the order of the keys.
+        const int word = accumulator_column(i) / 2;
+        const int channel = 2 * (word / 8 * 8 + Pages::pair_in_word(word % 8));
+        *reinterpret_cast<float2*>(rows + row * kOutputPitch + channel) = {output_[i] * factor,
+                                                                           output_[i + 1] * factor};
+      }
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int row = ptx::lane_index() / kOutputLanes; row < lesser(16, piece.rows - warp_row());
+         row += ptx::kWarpSize / kOutputLanes) {
+      store_row<kDim>(OutputRow::of(problem_, piece, warp_row() + row).address(problem_),
+                      problem_.out.dtype, rows + row * kOutputPitch, 1);
+    }
+  }
+
+  const AttentionProblem& problem_;
+  ChunkShared<kFormat, kDim>& shared_;
+  uint8_t* memory_;
+  // The shuffle shows the compiler that it is the same in every lane, which saves registers.
+  int reader_ = __shfl_sync(ptx::kAllLanes, ptx::thread_index() / kBlockThreads - 1, 0);
+  Fragment held_queries_[kHoldsQueries ? kDim / 16 : 1];
+  float output_[kDim / 2] = {};
+};
+
+template <Format kFormat, int kDim>
+__global__ void __launch_bounds__(kChunkThreads, 1)
+    attend_chunks_kernel(const __grid_constant__ AttentionProblem problem, int min_rows) {
+  if constexpr (ptx::kHasWgmma) {
+    __shared__ ChunkShared<kFormat, kDim> shared;
+    extern __shared__ __align__(kSwizzleBytes) uint8_t chunk_memory[];
+
+    if (ptx::thread_index() == 0) shared.ring.init();
+    ptx::take_turn();
+    if (ptx::warp_index() == 0) {
+      find_chunk_piece(problem, min_rows, shared.piece);
+      if (ptx::lane_index() == 0 && shared.piece.rows > 0) {
+        shared.view = View::without_tree(problem, shared.piece);
+      }
+    }
+    __syncthreads();
+    if (shared.piece.rows == 0) return;
+
+    using Reader = ChunkReader<kFormat, kDim>;
+    constexpr int kReaderRegisters = format_info(kFormat).packed && kDim == 256 ? 232 : 216;
+    if (ptx::warp_index() < kBlockWarps) {
+      ptx::give_up_registers<504 - kChunkReaders * kReaderRegisters>();
+      ChunkFiller<kFormat, kDim>(
+          problem, shared.piece, shared.view, shared.ring,
+          ptx::shared_address(chunk_memory) + kChunkReaders * Reader::kQueryBytes)
+          .run();
+    } else {
+      ptx::claim_registers<kReaderRegisters>();
+      Reader(problem, shared, chunk_memory).run();
+    }
+  } else {
+    __trap();  // The planner never picks it.
+  }
+}
+
+template <Format kFormat, int kDim>
+void launch_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue) {
+  using Reader = ChunkReader<kFormat, kDim>;
+  constexpr int kBytes = kChunkReaders * Reader::kQueryBytes + ChunkRing<kFormat, kDim>::kBytes +
+                         ChunkFiller<kFormat, kDim>::kStagingBytes;
+  constexpr int kHopperSharedBytes = 227 * 1024;
+  static_assert(kBytes + sizeof(ChunkShared<kFormat, kDim>) <= kHopperSharedBytes);
+  static_assert(kChunkRows * Reader::kOutputPitch * sizeof(float) <= kBytes);
+  launch<attend_chunks_kernel<kFormat, kDim>>(
+      queue, {dim3(most_chunk_pieces(problem, min_rows)), kChunkThreads, kBytes}, problem,
+      min_rows);
+}
+
+}  // namespace thrud::cuda

@@ -1,0 +1,160 @@
+// The long-chunk kernel's ring of 16-bit tiles, and the warpgroup that fills it.
+#pragma once
+
+#include "cuda/attention/pipeline.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace thrud::cuda {
+
+inline constexpr int kChunkReaders = 2;  // Warpgroups, beside the one that fills the ring.
+
+// Step 2t is the keys of a piece's tile t, and step 2t + 1 its values. A slot has PlainRows'
+// layout.
+template <Format kFormat, int kDim>
+struct ChunkRing {
+  static constexpr int kSlots = kDim == 256 ? 4 : 8;
+  static constexpr int kBlockBytes = kBlockTokens * kDim * 2;
+  static constexpr int kSlotBytes = kBlockWarps * kBlockBytes;
+  static constexpr int kBytes = kSlots * kSlotBytes;
+
+  ptx::PhaseBarrier filled[kSlots];
+  ptx::PhaseBarrier emptied[kSlots];
+
+  // For twice the tiles that the slots hold, since a tile's scales outlive its keys.
+  static constexpr int kScales = format_info(kFormat).packed ? kTileTokens : 1;
+  alignas(8) float key_scales[kSlots][kScales];
+  alignas(8) float value_scales[kSlots][kScales];
+
+  int met_bad_page;
+
+  THRUD_DEVICE void init() {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      filled[slot].init(kBlockThreads);
+      emptied[slot].init(kChunkReaders * kBlockWarps);
+    }
+    met_bad_page = 0;
+  }
+
+  THRUD_DEVICE static uint32_t slot_of(uint32_t step) { return step % kSlots; }
+  THRUD_DEVICE static int round_of(uint32_t step) { return static_cast<int>(step / kSlots); }
+
+  THRUD_DEVICE void wait_filled(uint32_t step) { filled[slot_of(step)].wait(round_of(step)); }
+  THRUD_DEVICE void wait_emptied(uint32_t step) { emptied[slot_of(step)].wait(round_of(step) - 1); }
+
+  // Each warp of the readers calls this.
+  THRUD_DEVICE void release(uint32_t step) {
+    if (ptx::lane_index() == 0) emptied[slot_of(step)].arrive();
+  }
+};
+
+// 16-bit pages are copied straight into the ring. Others land in stages of their own, and each warp
+// unpacks its 16 tokens from there, with the codec that the tile kernel uses.
+template <Format kFormat, int kDim>
+class ChunkFiller {
+ public:
+  using Pages = Codec<kFormat, kDim>;
+  using Ring = ChunkRing<kFormat, kDim>;
+
+  static constexpr bool kDirect = Pages::kSixteenBit;
+  static constexpr int kBlockPitch = TileShape{kFormat, kDim, 0}.block_pitch();
+  static constexpr int kStages = kDirect ? Ring::kSlots : Ring::kSlots / 2;
+  static constexpr int kStagingBytes = kDirect ? 0 : kStages * kBlockWarps * kBlockPitch;
+
+  // The stages follow the slots.
+  THRUD_DEVICE ChunkFiller(const AttentionProblem& problem, const Piece& piece, const View& view,
+                           Ring& ring, SharedAddress slots)
+      : piece_(piece),
+        view_(view),
+        ring_(ring),
+        slots_(slots),
+        pipeline_(problem, piece, view, view,
+                  {slots + (kDirect ? 0 : Ring::kBytes), kStages, false}) {}
+
+  THRUD_DEVICE void run() {
+    if constexpr (!kDirect) pipeline_.fill();
+    const auto steps = static_cast<uint32_t>(2 * piece_.tiles.size());
+#pragma unroll 1
+    for (uint32_t step = 0; step < steps; ++step) {
+      if (pipeline_.met_bad_page()) atomicOr(&ring_.met_bad_page, 1);
+      const int tile = piece_.tiles.begin + static_cast<int>(step / 2);
+      const int position = tile * kTileTokens + ptx::warp_index() * kBlockTokens;
+      const SharedAddress block =
+          slots_ + Ring::slot_of(step) * Ring::kSlotBytes + ptx::warp_index() * Ring::kBlockBytes;
+      if constexpr (kDirect) {
+        copy(step, position, block);
+      } else {
+        unpack(step, position, block);
+      }
+    }
+  }
+
+ private:
+  using Unpacked = PlainRows<2 * kDim>;
+  using Stream = Pipeline<Pages, kBlockPitch>;
+
+  [[nodiscard]] THRUD_DEVICE bool has_unseen_values(uint32_t step, int position) const {
+    return step % 2 == 1 &&
+           (position < view_.by_any.begin || position + kBlockTokens > view_.by_any.end);
+  }
+
+  [[nodiscard]] THRUD_DEVICE bool own_token_is_seen(int position) const {
+    const int own = position + ptx::lane_index() % kBlockTokens;
+    return own >= view_.by_any.begin && own < view_.by_any.end;
+  }
+
+  THRUD_DEVICE void clear_unseen(int position, SharedAddress block) const {
+    __syncwarp();
+    if (!own_token_is_seen(position)) Unpacked::clear_token(block);
+  }
+
+  THRUD_DEVICE void copy(uint32_t step, int position, SharedAddress block) {
+    ring_.wait_emptied(step);
+    pipeline_.release();
+    ptx::PhaseBarrier& filled = ring_.filled[Ring::slot_of(step)];
+    if (has_unseen_values(step, position)) {
+      ptx::wait_for_all_copies();
+      clear_unseen(position, block);
+      filled.arrive();
+    } else {
+      filled.arrive_after_copies();
+    }
+  }
+
+  THRUD_DEVICE void unpack(uint32_t step, int position, SharedAddress block) {
+    const SharedAddress stored = Stream::own_block(pipeline_.wait());
+    ring_.wait_emptied(step);
+#pragma unroll
+    for (int slice = 0; slice < kDim / kGroupChannels; ++slice) {
+      Fragment fragments[4];
+      Pages::template load<false>(fragments, stored, slice);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        ptx::store_matrices(block + Unpacked::matrix_row(8 * slice + 2 * i), fragments[i].x);
+      }
+    }
+    if constexpr (Pages::kPacked) {
+      if (step % 2 == 0 && ptx::lane_index() < kBlockTokens) {
+        const float2 scales = Pages::scales(stored, ptx::lane_index());
+        const int token = ptx::warp_index() * kBlockTokens + ptx::lane_index();
+        ring_.key_scales[Ring::slot_of(step / 2)][token] = scales.x;
+        ring_.value_scales[Ring::slot_of(step / 2)][token] =
+            own_token_is_seen(position) ? scales.y : 0;
+      }
+    } else if (has_unseen_values(step, position)) {
+      clear_unseen(position, block);
+    }
+    ptx::publish_to_wgmma();
+    ring_.filled[Ring::slot_of(step)].arrive();
+    __syncwarp();
+    pipeline_.release();
+  }
+
+  const Piece& piece_;
+  const View& view_;
+  Ring& ring_;
+  SharedAddress slots_;
+  Stream pipeline_;
+};
+
+}  // namespace thrud::cuda
