@@ -39,4 +39,24 @@ target_link_libraries(thrud_tests PRIVATE thrud_test_support)
 set_target_properties(thrud_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 
 add_test(NAME cpp COMMAND thrud_tests --gtest_brief=1)
-set_tests_properties(cpp PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+add_test(NAME example_cpu COMMAND decode)
+add_test(NAME example_cuda COMMAND decode cuda)
+set_tests_properties(example_cuda PROPERTIES SKIP_RETURN_CODE 77)
+
+# An instruction from a newer set that strays into shared code shows only on an older processor.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  find_program(THRUD_QEMU qemu-x86_64)
+  set(every_kernel "Sanitize.*/portable*:Sanitize.*/avx*:Merge.*/portable*:Calibration.Sums*")
+  add_test(NAME cpp_without_avx COMMAND ${THRUD_QEMU} -cpu Nehalem $<TARGET_FILE:thrud_tests>
+                                        --gtest_brief=1 --gtest_filter=${every_kernel}-*cuda*)
+  add_test(NAME example_without_avx COMMAND ${THRUD_QEMU} -cpu Nehalem $<TARGET_FILE:decode>)
+  add_test(NAME example_without_avx512 COMMAND ${THRUD_QEMU} -cpu Haswell $<TARGET_FILE:decode>)
+  if(NOT THRUD_QEMU OR CMAKE_CXX_FLAGS MATCHES sanitize)
+    set_tests_properties(cpp_without_avx example_without_avx example_without_avx512
+                         PROPERTIES DISABLED ON)
+  endif()
+endif()
+
+# Spinning threads would starve each other, since tests ask for more of them than there are cores.
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)

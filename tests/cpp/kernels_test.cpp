@@ -54,8 +54,6 @@ void check_platforms(const Target& target, int sm_count) {
   for (const char* platform :
        {"a100", "rtx30", "orin", "ada", "hopper", "b200", "b300", "thor", "rtx50", "spark"}) {
     const Device forced{THRUD_DEVICE_CUDA, platform, sm_count};
-    const thrud_context context = forced.context();
-    if (thrud_check_context(&context) == THRUD_UNSUPPORTED) continue;  // Too little shared memory.
     Random random(hash(std::hash<std::string_view>()(platform), sm_count));
     for (int draw = 0; draw < draws(4); ++draw) {
       EXPECT_TRUE(

@@ -47,7 +47,7 @@ std::vector<Target> targets_for(thrud_format format) {
 }
 
 void TargetTest::SetUp() {
-  if (device().is_gpu() && !gpu::present()) GTEST_SKIP() << "no GPU, or a CPU-only build";
+  if (device().is_gpu() && !gpu::present()) GTEST_SKIP();
   const thrud_context context = device().context();
   const thrud_status status = thrud_check_context(&context);
   if (!device().is_gpu() && status == THRUD_UNSUPPORTED) GTEST_SKIP() << thrud_last_error();

@@ -37,6 +37,8 @@ int draws(int count);
 
 }  // namespace thrud_test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): a class name cannot have them.
 #define THRUD_TEST_SUITE(name, targets) \
   class name : public TargetTest {};    \
   INSTANTIATE_TEST_SUITE_P(, name, testing::ValuesIn(targets), testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
