@@ -58,6 +58,7 @@ def attention(
     out: Tensor,
     lse: Tensor | None,
     workspace: Tensor | None,
+    *,
     reference: bool = False,
 ) -> None:
     """With `reference`, everything is on the CPU, and `out` and `lse` are contiguous float64."""

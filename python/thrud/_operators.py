@@ -12,7 +12,7 @@ import torch
 from thrud import _calls
 from thrud._pages import Pages
 
-_LIBRARY = torch.library.Library("thrud", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("thrud", "FRAGMENT")
 
 # The arguments of `Pages`.
 _CONSTANTS = "Tensor? k_scale, Tensor? v_scale, Tensor? offset, Tensor? gain, SymInt[] layout"
@@ -29,8 +29,8 @@ _ATTENTION = (
 
 
 def _define(name: str, arguments: str, call: Callable[..., None]) -> Callable[..., None]:
-    _LIBRARY.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides,))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, call, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _LIBRARY.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(name, call, "CompositeExplicitAutograd")
     torch.library.register_fake(f"thrud::{name}", lambda *arguments: None, lib=_LIBRARY)
     operator: Callable[..., None] = getattr(torch.ops.thrud, name).default
     return operator

@@ -1,5 +1,6 @@
 """Attention over a paged cache. docs/attention.md defines the result exactly."""
 
+import functools
 from typing import Any, Literal, overload
 
 import torch
@@ -11,6 +12,8 @@ from thrud._arguments import require_tensor
 from thrud._pages import Pages
 from thrud.cache import PagedCache
 from thrud.device import check_device
+
+_check_device_once = functools.cache(check_device)
 
 
 @overload
@@ -86,15 +89,14 @@ def attention(  # type: ignore[misc]
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-    rule = (True, causal) if isinstance(causal, Tensor) else (bool(causal), None)
-    options = scale, *rule, window, softcap, sinks, tree_mask, bool(batch_invariant)
-    batch = page_table, seq_lens, q_starts, max_q_len
+    options = scale, *_causality(causal), window, softcap, sinks, tree_mask, bool(batch_invariant)
+    arguments = q, page_table, seq_lens, q_starts, max_q_len, k, v, slots, *options
     if is_compiling():
         operator = _operators.attention if k is None else _operators.append_and_attend
         with torch.no_grad():
-            operator(*cache._pages.operands, q, *batch, k, v, slots, *options, out, lse, workspace)
+            operator(*cache._pages.operands, *arguments, out, lse, workspace)
     else:
-        _calls.attention(cache._pages, q, *batch, k, v, slots, *options, out, lse, workspace)
+        _calls.attention(cache._pages, *arguments, out, lse, workspace)
     return out if lse is None else (out, lse)
 
 
@@ -110,7 +112,7 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
         with torch.no_grad():
             _operators.merge(out_a, lse_a, out_b, lse_b, out, lse)
     else:
-        check_device(out_a.device)
+        _check_device_once(out_a.device)
         _calls.merge(out_a, lse_a, out_b, lse_b, out, lse)
     return out, lse
 
@@ -137,15 +139,21 @@ def reference_attention(
         _refuse_types(q, cache)
     out = torch.empty(q.shape, dtype=torch.float64, device="cpu")
     lse = out.new_empty(q.shape[:2])
-    rule = (True, causal) if isinstance(causal, Tensor) else (bool(causal), None)
-    options = scale, *rule, window, softcap, sinks, tree_mask, False
+    options = scale, *_causality(causal), window, softcap, sinks, tree_mask, False
     inputs = q, page_table, seq_lens, q_starts, None, None, None, None, *options
     pages = Pages(*_on_host(cache._pages.operands))
-    _calls.attention(pages, *_on_host(inputs), out, lse, None, reference=True)
+    _calls.attention(pages, *_on_host((*inputs, out, lse, None)), reference=True)
     return out, lse
 
 
-def _on_host(values: tuple[object, ...]) -> list[Any]:
+def _causality(causal: Tensor | bool) -> tuple[bool, Tensor | None]:
+    """One flag, or a tensor of them."""
+    if causal is True or not isinstance(causal, Tensor):  # isinstance is slow to say no.
+        return bool(causal), None
+    return True, causal
+
+
+def _on_host(values: tuple[object, ...]) -> Any:
     return [value.cpu() if isinstance(value, Tensor) else value for value in values]
 
 

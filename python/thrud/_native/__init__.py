@@ -22,7 +22,6 @@ TENSOR_SIZE = sizeof(structs.Tensor)
 
 # The fields of a thrud_context or a thrud_tensor, in order, without the reserved ones.
 Fields = tuple[int, ...]
-NO_TENSOR: Fields = (0,) * len(structs.Tensor._fields_)
 
 
 def int32(name: str, value: int) -> int:
@@ -101,8 +100,9 @@ def read(context: Fields, cache: Cache, slots: int, k: Fields, v: Fields) -> Non
 
 # ---- Attention -----------------------------------------------------------------------------------
 
-_ATTENTION = structs.Record(structs.Context, structs.AttentionArgs, *[structs.Tensor] * 4)
-_, _ARGS, _Q, _OUT, _K, _V = _ATTENTION.offsets
+_ATTENTION = structs.Record(structs.Context, structs.AttentionArgs, structs.Tensor, structs.Tensor)
+_, _ARGS, _Q, _OUT = _ATTENTION.offsets
+_STEP = structs.Record(structs.Tensor, structs.Tensor)
 _ARGS_SIZE = sizeof(structs.AttentionArgs)
 
 
@@ -125,10 +125,14 @@ def attention(
     """
     record = _ATTENTION.allocate()
     at = addressof(record)
-    k, v, slots = step or (NO_TENSOR, NO_TENSOR, 0)
-    appended = (at + _K, at + _V, slots) if step else (0, 0, 0)
+    appended = 0, 0, 0
+    if step:
+        k, v, slots = step
+        tensors = _STEP.allocate()
+        _STEP.fill(tensors, 0, *k, *v)
+        appended = addressof(tensors), addressof(tensors) + TENSOR_SIZE, slots
     head = _ARGS_SIZE, requests, addressof(cache), at + _Q, at + _OUT, lse
-    _ATTENTION.fill(record, 0, *context, *head, *batch, *appended, *options, *q, *out, *k, *v)
+    _ATTENTION.fill(record, 0, *context, *head, *batch, *appended, *options, *q, *out)
     if reference_out is None:
         check(library().thrud_attention(at, at + _ARGS))
     else:

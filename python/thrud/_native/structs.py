@@ -79,4 +79,4 @@ def _codes(members: tuple[type[ctypes.Structure], ...]) -> Iterator[str]:
     """A format for `struct`. Reserved fields take no value, and are zeroed."""
     for member in members:
         for name, kind, *_ in member._fields_:
-            yield f"{ctypes.sizeof(kind)}x" if name == "reserved" else kind._type_  # type: ignore[attr-defined]
+            yield f"{ctypes.sizeof(kind)}x" if name == "reserved" else vars(kind)["_type_"]

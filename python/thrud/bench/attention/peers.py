@@ -180,7 +180,7 @@ def _fa3_library() -> Path | None:
 
 @functools.cache
 def _fa3_operators() -> Any:
-    torch.ops.load_library(str(_fa3_library()))  # type: ignore[no-untyped-call]
+    torch.ops.load_library(str(_fa3_library()))
     return torch.ops._vllm_fa3_C
 
 
@@ -237,8 +237,8 @@ def _sdpa(caches: PeerCaches, case: Case) -> Settings:
             options["attn_mask"] = mask.repeat(group, 1) if heads_as_rows else mask
         q = q.transpose(1, 2).contiguous()
         given = q.view(requests, -1, group * rows, head_dim) if heads_as_rows else q
-        sdpa = partial(torch.nn.functional.scaled_dot_product_attention, given, **options)
-        return lambda k, v: sdpa(k, v).reshape(q.shape).transpose(1, 2)
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        return lambda k, v: sdpa(given, k, v, **options).reshape(q.shape).transpose(1, 2)
 
     def prepare(dtype: torch.dtype, heads_as_rows: bool) -> Attend:
         memory = problem.arena.copies(2 * caches.k.numel() * dtype.itemsize).view(dtype)

@@ -109,7 +109,7 @@ class Problem:
         for case in cases:
             if (case, format) not in self._expected:
                 parts = split_parts(case, self.q(case), k, v)
-                results = [_reference(*tensors, case.window) for _, *tensors in parts]
+                results = [_reference(*part[1:], case.window) for part in parts]
                 self._expected[case, format] = torch.cat(results)
 
     def error(self, case: Case, format: str, results: Sequence[Tensor]) -> float:
@@ -119,7 +119,7 @@ class Problem:
         squares = torch.stack([actual.float() - expected, expected]).square().sum((2, 3))
         owner = torch.repeat_interleave(ints(case.rows, self.device).long())
         wrong, whole = squares.new_zeros(2, len(case.rows)).index_add_(1, owner, squares)
-        return (wrong / whole).sqrt().nan_to_num(math.inf, math.inf).max().item()
+        return float((wrong / whole).sqrt().nan_to_num(math.inf, math.inf).max())
 
 
 def split_parts(

@@ -83,7 +83,8 @@ def _case_to_json(case: Case) -> dict[str, Any]:
 def _measurement_from_json(row: dict[str, Any]) -> Measurement:
     case = row["case"]
     parsed = {"heads": Heads.parse(case["heads"]), "batch": Batch.parse(case["batch"])}
-    measurement = Measurement(**(row | {"case": Case(**(case | parsed))}))
+    row["case"] = Case(**(case | parsed))
+    measurement = Measurement(**row)
     if measurement.suite not in SUITES:
         raise ValueError(f"suite {measurement.suite!r} is not known")
     if measurement.us is not None and not 0 < measurement.us < math.inf:

@@ -82,7 +82,8 @@ class Session:
     def _configured(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(forced_platform(self._options.platform))
-            thrud.check_device(self._device)
+            # Refuses a platform that the device cannot run.
+            thrud.kernel_name(format="fp6", device=self._device, **SHORT_CASE.heads._asdict())
             if self._gpu:
                 stack.enter_context(torch.cuda.device(self._device))
             if self._options.threads:

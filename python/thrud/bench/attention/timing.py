@@ -21,10 +21,10 @@ class GraphClock:
     """The median replay of a CUDA graph of CALLS calls, so every launch counts but Python not."""
 
     _FLUSH_BYTES = 256 << 20
-    _ENOUGH_MS = 30
+    _ENOUGH_MS = 20
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._flush = torch.zeros(self._FLUSH_BYTES // 8, dtype=torch.int64, device="cuda")
         self._graph: torch.cuda.CUDAGraph | None = None
 
@@ -56,7 +56,7 @@ class GraphClock:
     def _replay(self, graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
         spans = []
         for _ in range(count):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             self._flush.sum()  # Reading empties L2 without leaving lines to write back.
             start.record()
             graph.replay()
@@ -88,7 +88,7 @@ class HostClock:
     _BURST_CALLS = 100  # Few enough never to fill the GPU's launch queue.
 
     def __init__(self, gpu: bool) -> None:
-        self._drain = torch.cuda.synchronize if gpu else lambda: None
+        self._drain: Callable[[], None] = torch.cuda.synchronize if gpu else lambda: None
 
     def time(self, call: Call, rough: bool = False) -> float:
         times = []
