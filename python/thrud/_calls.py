@@ -21,13 +21,13 @@ _workspace_size = functools.lru_cache(maxsize=4096)(_native.workspace_size)
 
 def append(pages: Pages, k: Tensor, v: Tensor, slots: Tensor) -> None:
     call = Arguments(pages.device)
-    _native.append(call.context(), pages.struct, *_step(call, k, v, slots))
+    _native.append(call.context(), pages.struct(), *_step(call, k, v, slots))
 
 
 def read(pages: Pages, slots: Tensor, k: Tensor, v: Tensor) -> None:
     call = Arguments(pages.device)
     address = call.array("slots", slots, torch.int64, k.shape[:1], "tokens")
-    _native.read(call.context(), pages.struct, address, call.rows("k", k), call.rows("v", v))
+    _native.read(call.context(), pages.struct(), address, call.rows("k", k), call.rows("v", v))
 
 
 def _step(
@@ -113,7 +113,7 @@ def attention(
     span = 0 if window is None else _count("window", window)
     _native.attention(
         context,
-        pages.struct,
+        pages.struct(),
         queries,
         queries if reference else call.rows("out", out, True),
         0 if lse is None else lse.data_ptr(),

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from thrud import _native
 
+_address = Tensor.data_ptr
+
 
 class Pages:
     """A cache's checked tensors, and the C struct that points into them.
@@ -29,22 +31,42 @@ class Pages:
         self.operands = memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout
         self.memory, self.key_offset, self.key_gain = memory, key_offset, key_gain
         self.device = memory.device
-        self.format_id, num_pages, _, self.kv_heads, self.head_dim, *places = layout
+        self.format_id, _, _, self.kv_heads, self.head_dim, *places = layout
         self.wrapped = bool(places)
-        self.struct = cache = _native.new_cache(*layout[:5])
+        self._tensors = [tensor for tensor in self.operands if isinstance(tensor, Tensor)]
+        self._struct = [*map(_address, self._tensors)], self._describe()
+
+        # Or torch.compile's CUDA graphs would copy the cache in at every replay. The public
+        # mark_static_address sets just this, but importing it takes seconds.
+        for tensor in self._tensors:
+            tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+
+    def struct(self) -> _native.Cache:
+        # torch moves a storage under its tensors, for instance to share it with another process.
+        addresses, cache = self._struct
+        if (current := [*map(_address, self._tensors)]) != addresses:
+            cache = self._describe()
+            self._struct = current, cache
+        return cache
+
+    def _describe(self) -> _native.Cache:
+        memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout = self.operands
+        cache = _native.new_cache(*layout[:5])
         if self.wrapped:
-            k_at, cache.k_page_stride, cache.k_token_stride, cache.k_head_stride = places[:4]
-            v_at, cache.v_page_stride, cache.v_token_stride, cache.v_head_stride = places[4:]
+            k_at, cache.k_page_stride, cache.k_token_stride, cache.k_head_stride = layout[5:9]
+            v_at, cache.v_page_stride, cache.v_token_stride, cache.v_head_stride = layout[9:]
             cache.k = memory.data_ptr() + k_at
             cache.v = (memory if v_memory is None else v_memory).data_ptr() + v_at
         else:
-            _native.bind_cache(cache, memory.data_ptr(), memory.stride(0) if num_pages > 1 else 0)
+            page_stride = memory.stride(0) if cache.num_pages > 1 else 0
+            _native.bind_cache(cache, memory.data_ptr(), page_stride)
         if k_scale is not None:
             cache.k_scale, cache.k_scale_per_head = k_scale.data_ptr(), k_scale.numel() > 1
         if v_scale is not None:
             cache.v_scale, cache.v_scale_per_head = v_scale.data_ptr(), v_scale.numel() > 1
         if key_offset is not None and key_gain is not None:
             cache.key_offset, cache.key_gain = key_offset.data_ptr(), key_gain.data_ptr()
+        return cache
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pages, self.operands  # A copy needs a struct that points to its own tensors.

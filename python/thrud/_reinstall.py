@@ -2,8 +2,10 @@
 
 import json
 import shlex
+import shutil
 import sys
 from importlib import metadata
+from importlib.util import find_spec
 from urllib.parse import unquote, urlsplit
 
 _UNKNOWN_SOURCE = "PATH/TO/THRUD/SOURCE"
@@ -12,8 +14,11 @@ _UNKNOWN_SOURCE = "PATH/TO/THRUD/SOURCE"
 def reinstall_command(architecture: str | None) -> str:
     """Without an architecture, the build looks for the machine's GPU."""
     setting = f"THRUD_CUDA_ARCHS={architecture} " if architecture else ""
-    pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps"]
-    return setting + shlex.join([*pip, "--no-cache-dir", *_source()])
+    pip, target = [sys.executable, "-m", "pip"], []
+    if find_spec("pip") is None and shutil.which("uv"):  # uv's environments have no pip.
+        pip, target = ["uv", "pip"], ["--python", sys.executable]
+    flags = "--force-reinstall", "--no-deps", "--no-cache-dir"
+    return setting + shlex.join([*pip, "install", *flags, *target, *_source()])
 
 
 def _source() -> list[str]:

@@ -123,6 +123,15 @@ def test_a_deep_copy_has_its_own_memory(format, device):
     assert torch.equal(batch.attend(), before)
 
 
+def test_a_cache_follows_its_storage_into_shared_memory():
+    batch = Batch("fp6", "cpu", [40])
+    batch.cache.data.share_memory_()
+    batch.cache.data.zero_()
+    assert not batch.attend().any()
+    batch.store()
+    assert batch.cache.data.any()
+
+
 def test_torch_defaults_do_not_matter():
     batch = Batch("fp6", "cpu", [40])
     expected = batch.attend()

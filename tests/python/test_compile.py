@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import Batch, ints
+from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 import thrud
@@ -72,6 +73,17 @@ def test_other_batches_and_caches_need_no_new_graph(device):
     assert_as_eager(compiled, Batch("fp6", device, [40, 33, 70], heads=(8, 2)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_as_eager(compiled, Batch("fp6", device, [90, 7, 50, 170], heads=(8, 2)))
+
+
+@pytest.mark.cuda
+def test_reduce_overhead_captures_the_cache_where_it_is():
+    batch = Batch("fp6", "cuda", [40, 33])
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    counters.clear()
+    for _ in range(4):  # Warm-up, capture and replays.
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_as_eager(compiled, batch)
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 def test_every_option_reaches_the_kernel(device):
