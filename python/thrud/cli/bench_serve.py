@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.bench.serve import Result, compare
+from thrud.generate.prompt import read_prompt
 
 
 def serve(
@@ -39,13 +40,11 @@ def serve(
     json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
 ) -> None:
     """Compare vLLM set-ups: tokens/s, time to first token, acceptance and cache tokens."""
-    from thrud.generate import read_prompt
-
     flags_start = next((i for i, word in enumerate(setups) if word.startswith("-")), len(setups))
     if flags_start == 0:
         raise ValueError("give a model, a YAML file or a URL before vLLM's flags")
-    if json_file is not None and (json_file.is_dir() or not json_file.parent.is_dir()):
-        raise ValueError(f"--json: cannot write {json_file}")
+    if json_file is not None:
+        check_writable(json_file)
     measuring = compare(
         setups[:flags_start],
         contexts=_numbers("--context", context, least=1),
@@ -108,7 +107,6 @@ def _case(result: Result) -> tuple[int, int, int]:
 
 
 def _save(results: Sequence[Result], path: Path) -> None:
-    report = {"version": 1, "results": [dataclasses.asdict(result) for result in results]}
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(json.dumps(report, indent=2) + "\n")
-    partial.replace(path)
+    rows = [dataclasses.asdict(result) for result in results]
+    report = {"kind": "thrud bench serve", "version": 1, "results": rows}
+    write_atomically(path, json.dumps(report, indent=1).encode() + b"\n")

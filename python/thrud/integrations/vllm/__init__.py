@@ -5,6 +5,7 @@ only names things. The rest is imported by the first hook that finds Thrud in a 
 """
 
 import functools
+import itertools
 import os
 import re
 import sys
@@ -133,7 +134,7 @@ def _refuse_when_selected(version: str) -> None:
         "Upgrade vLLM, or drop --attention-backend THRUD and its --kv-cache-dtype."
     )
     words = [part for word in sys.argv[1:] for part in word.casefold().split("=")]
-    for flag, value in zip(words, words[1:], strict=False):
+    for flag, value in itertools.pairwise(words):
         if flag.startswith("-") and flag.endswith(("backend", "dtype")) and value in names:
             raise SystemExit(reason)
     create = EngineArgs.create_engine_config

@@ -1,0 +1,155 @@
+"""What the tests ask of vLLM. These functions run in a child process: see `in_vllm` in conftest."""
+
+import contextlib
+import random
+from dataclasses import dataclass, field
+
+import torch
+
+ON_GPU = torch.cuda.device_count() > 0  # Unlike is_available, it leaves a process safe to fork.
+FP6 = {"attention_backend": "THRUD", "kv_cache_dtype": "fp6_e2m3"}
+NEW_TOKENS = 12
+
+SMALL_ENGINE = {
+    "max_model_len": 1024,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 192,  # Less than the long prompts, so their prefill is chunked.
+    "kv_cache_memory_bytes": 2**27,
+    "gpu_memory_utilization": 0.04,
+    "enable_prefix_caching": True,
+    "kernel_config": {"enable_jit_warmup": False},
+} | (
+    {"compilation_config": {"custom_ops": ["none"], "mode": 0, "cudagraph_mode": "FULL"}}
+    if ON_GPU
+    else {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+)
+
+
+@dataclass
+class Reply:
+    prompt: list
+    tokens: list
+    logprobs: list
+    cached: int = 0
+
+
+@dataclass
+class Run:
+    replies: list = field(default_factory=list)
+    cache_tokens: int = 0
+    block_size: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+def prompt_rounds(length=420):
+    """A batch that mixes prefill with decode, then one that meets its prefix in the cache."""
+    ids = random.Random(1).choices(range(3, 300), k=length)
+    return [[ids[:-30], ids[7:10], ids[40:105]], [ids, ids[11:40] * 2]]
+
+
+def start(model, **options):
+    from vllm import LLM
+
+    return LLM(model, disable_log_stats=False, **SMALL_ENGINE | options)
+
+
+def ask(llm, prompts, *, temperature=0, **options):
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(
+        temperature=temperature, seed=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0
+    )
+    prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+    replies = []
+    for done in llm.generate(prompts, sampling, use_tqdm=False, **options):
+        tokens, steps = list(done.outputs[0].token_ids), done.outputs[0].logprobs
+        logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+        replies.append(Reply(list(done.prompt_token_ids), tokens, logprobs, done.num_cached_tokens))
+    return replies
+
+
+def exercise(llm, rounds=None, **options):
+    replies = [r for prompts in rounds or prompt_rounds() for r in ask(llm, prompts, **options)]
+    cache = llm.llm_engine.vllm_config.cache_config
+    counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    drafts = (counts.get(f"vllm:spec_decode_num_{x}_tokens", 0) for x in ("draft", "accepted"))
+    return Run(replies, cache.kv_cache_size_tokens, cache.block_size, *drafts)
+
+
+@contextlib.contextmanager
+def running(model, **options):
+    llm = start(model, **options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def generate(model, *, rounds=None, save_to=None, adapter=None, **options):
+    from vllm.lora.request import LoRARequest
+
+    from thrud.integrations.vllm import save_calibration
+
+    with running(model, **options) as llm:
+        run = exercise(llm, rounds, lora_request=adapter and LoRARequest("adapter", 1, adapter))
+        if save_to:
+            save_calibration(llm, save_to)
+        return run
+
+
+def layers_of(llm):
+    return llm.llm_engine.vllm_config.compilation_config.static_forward_context
+
+
+def generate_with_and_without_calibration(model, rounds):
+    with running(model, **FP6) as llm:
+        calibrated = exercise(llm, rounds)
+        llm.reset_prefix_cache()
+        for layer in layers_of(llm).values():
+            layer.impl.cache.view(layer.kv_cache).set_calibration(None)
+        return calibrated, exercise(llm, rounds[:1])
+
+
+def generate_around_sleep(model):
+    with running(model, enable_sleep_mode=True, **FP6) as llm:
+        runs = [exercise(llm)]
+        llm.sleep(level=1)
+        llm.wake_up()
+        runs.append(exercise(llm))
+        llm.sleep(level=2)
+        llm.wake_up(["weights"])
+        llm.collective_rpc("reload_weights")
+        llm.wake_up(["kv_cache"])
+        return [*runs, exercise(llm)]
+
+
+def generate_from_offloaded_pages(model):
+    with running(model, kv_offloading_size=0.25, **FP6) as llm:
+        exercise(llm)
+        assert llm.reset_prefix_cache()  # The GPU's alone.
+        return exercise(llm, prompt_rounds()[1:])
+
+
+def generate_alone_and_in_company(model):
+    options = {"enable_chunked_prefill": False, "enable_prefix_caching": False}
+    with running(model, max_num_batched_tokens=1024, **FP6, **options) as llm:
+        first, second = prompt_rounds()
+        return ask(llm, first[:1])[0], ask(llm, [*second, first[0], *first[1:]])[2]
+
+
+def describe_image(model, image, prompt, **options):
+    with running(model, **options) as llm:
+        request = {"prompt_token_ids": prompt, "multi_modal_data": {"image": image}}
+        return exercise(llm, [[request], [request]]), exercise(llm)
+
+
+def configure(model, **options):
+    """The backends that a configuration ends up with, without starting anything."""
+    from vllm import EngineArgs
+
+    config = EngineArgs(model, **SMALL_ENGINE | options).create_engine_config()
+    drafter = getattr(config.speculative_config, "attention_backend", None)
+    return [
+        getattr(backend, "name", None) for backend in (config.attention_config.backend, drafter)
+    ]

@@ -1,0 +1,45 @@
+"""A vLLM plugin with the few compiled operators that its CPU platform cannot do without.
+
+The released wheel is built for CUDA. With `custom_ops: ["none"]` vLLM uses its own PyTorch code for
+nearly everything; these are the calls that go straight to `torch.ops._C`.
+"""
+
+import torch
+
+
+def rms_norm(result, x, weight, epsilon):
+    if weight.ndim == 2:  # DFlash normalises all its layers at once, with a row for each.
+        weight = weight[:, None, None]
+    mean_square = x.float().square().mean(dim=-1, keepdim=True)
+    result.copy_(x * (mean_square + epsilon).rsqrt() * weight)
+
+
+def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    turned = RotaryEmbedding.forward_static(
+        positions, query, key, head_size, cos_sin_cache.shape[-1], cos_sin_cache, is_neox
+    )
+    for target, source in zip((query, key), turned, strict=True):
+        if target is not None:
+            target.copy_(source)
+
+
+def init_cpu_memory_env(numa_nodes):
+    pass
+
+
+def causal_conv1d_weight_pack(weight):
+    return weight
+
+
+def register():
+    if hasattr(torch.ops._C, "init_cpu_memory_env"):  # vLLM's own CPU build.
+        return
+    for function in (rms_norm, rotary_embedding, init_cpu_memory_env, causal_conv1d_weight_pack):
+        setattr(torch.ops._C, function.__name__, function)
+    # Linear attention gives zeros. Its state still takes pages, which is all that Thrud meets.
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    for name in ("_cpu_gdn_attention_nonspec", "_cpu_gdn_attention_spec_aware"):
+        setattr(gdn_attention, name, lambda *args, **kwargs: None)

@@ -1,0 +1,72 @@
+"""Several ranks, LoRA and batch invariance, on fp6."""
+
+import engines
+import openai
+import pytest
+import start_up
+import tiny_models
+import torch
+from engines import FP6, ON_GPU
+from safetensors.torch import load_file
+from tiny_models import worst_gap
+
+two_devices = pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def assert_same_calibration(file, single_rank_file):
+    """Apart from rounding, which differs with how a product is split."""
+    whole = load_file(single_rank_file)
+    for name, part in load_file(file).items():
+        assert (part - whole.pop(name)).norm() < 0.03 * part.norm(), name
+    assert not whole
+
+
+@two_devices
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_each_rank_calibrates_its_share(in_vllm, qwen3, fp6_run, tmp_path, split):
+    file = tmp_path / "ranks.safetensors"
+    run = in_vllm(engines.generate, qwen3, save_to=file, **{split: 2}, **FP6)
+    assert worst_gap(qwen3, run.replies) < 0.1
+    assert in_vllm.log.count("fitted at start-up") == 1
+    assert_same_calibration(file, fp6_run[2])
+
+
+def test_ranks_that_share_a_kv_head_take_the_same_part_of_a_file(in_vllm):
+    heads = in_vllm(start_up.heads_by_rank, total_heads=2, ranks=4)
+    assert heads == [slice(0, 1), slice(0, 1), slice(1, 2), slice(1, 2)]
+
+
+@two_devices
+def test_data_parallel_engines(vllm_serve, qwen3):
+    def ask(rank, prompt):
+        choice = client.completions.create(
+            model=qwen3,
+            prompt=prompt,
+            max_tokens=8,
+            temperature=0,
+            logprobs=0,
+            extra_body={"return_token_ids": True, "ignore_eos": True},
+            extra_headers={"X-data-parallel-rank": str(rank)},
+        ).choices[0]
+        return engines.Reply(prompt, choice.token_ids, choice.logprobs.token_logprobs)
+
+    with vllm_serve(qwen3, data_parallel_size=2, api_server_count=1) as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        first, second = (ask(rank, engines.prompt_rounds()[0][0]) for rank in range(2))
+    assert first == second
+    assert worst_gap(qwen3, [first]) < 0.1
+
+
+def test_lora(in_vllm, qwen3, tmp_path):
+    adapter, merged = tiny_models.lora(tmp_path, qwen3)
+    run = in_vllm(engines.generate, qwen3, adapter=adapter, enable_lora=True, **FP6)
+    assert worst_gap(merged, run.replies) < 0.1
+    assert worst_gap(qwen3, run.replies) > 0.5, "the adapter changes nothing"
+
+
+@pytest.mark.skipif(not ON_GPU, reason="vLLM's other layers are batch-invariant on a GPU only")
+def test_batch_invariance(in_vllm, qwen3):
+    env = {"VLLM_BATCH_INVARIANT": "1"}
+    alone, in_company = in_vllm(engines.generate_alone_and_in_company, qwen3, env=env)
+    assert alone == in_company
+    assert worst_gap(qwen3, [alone]) < 0.1
