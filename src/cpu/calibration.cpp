@@ -20,10 +20,10 @@ struct HeadSums {
         query_squares(key_squares + int64_t{kv_heads} * head_dim) {}
 };
 
-// Of an even count. Reorders the values.
+// Reorders the values.
 double median(double* values, int count) {
   std::sort(values, values + count);
-  return (values[count / 2 - 1] + values[count / 2]) / 2;
+  return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 
 // The gain sqrt(std(k) / rms(q)) gives a channel the same spread in k and in q. A channel that is
@@ -34,11 +34,12 @@ void fit_head(const HeadSums<const double>& sums, int head_dim, double keys, dou
   constexpr double kLeastSpread = 1e-6;
   double key_std[kMaxHeadDim];
   double query_rms[kMaxHeadDim];
-  double balanced_gains[kMaxHeadDim];
+  double balanced_gains[kMaxHeadDim] = {};
   double mean_product = 0;
   for (int c = 0; c < head_dim; ++c) {
     const double mean = sums.keys[c] / keys;
-    const double variance = std::max(sums.key_squares[c] / keys - mean * mean, 0.0);
+    const double variance =
+        std::max(sums.key_squares[c] - mean * sums.keys[c], 0.0) / std::max(keys - 1, 1.0);
     offset[c] = static_cast<float>(mean);
     key_std[c] = std::max(std::sqrt(variance), kLeastSpread);
     query_rms[c] =
