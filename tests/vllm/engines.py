@@ -139,6 +139,10 @@ def generate_alone_and_in_company(model):
 
 
 def describe_image(model, image, prompt, **options):
+    if not ON_GPU:  # Triton's interpreter has no bfloat16 arithmetic.
+        from vllm.model_executor.models import qwen3_vl
+
+        qwen3_vl.triton_pos_embed_interpolate = qwen3_vl.pos_embed_interpolate_native
     with running(model, **options) as llm:
         request = {"prompt_token_ids": prompt, "multi_modal_data": {"image": image}}
         return exercise(llm, [[request], [request]]), exercise(llm)

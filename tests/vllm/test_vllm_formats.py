@@ -36,6 +36,16 @@ def test_vllm_counts_more_tokens_in_fp6(fp6_run, fp8_run):
     assert fp6_run[0].cache_tokens / fp8_run[0].cache_tokens >= 1.30
 
 
+@pytest.mark.skipif(not engines.ON_GPU, reason="vLLM measures and extends its cache on a GPU only")
+@pytest.mark.parametrize("extensible", [True, False])
+def test_a_cache_that_vllm_sizes_itself(in_vllm, qwen3, extensible):
+    sizing = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
+    sizing["enable_extensible_kv_cache"] = extensible
+    run = in_vllm(engines.generate, qwen3, **sizing, **engines.FP6)
+    assert in_vllm.log.count(f"cache       {run.cache_tokens:,} tokens") == 1
+    assert worst_gap(qwen3, run.replies) < 0.1
+
+
 def test_the_banner_appears_once_with_vllms_own_count(fp6_run):
     run, log, _ = fp6_run
     assert len(re.findall(r"\] Thrud \d", log)) == 1

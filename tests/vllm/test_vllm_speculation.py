@@ -2,10 +2,13 @@
 
 import drafter_audit
 import engines
+import pytest
 import tiny_models
 import torch
 from engines import FP6, ON_GPU
 from tiny_models import worst_gap
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="adaptive verification times CUDA graphs")
 
 
 def test_a_model_drafting_for_itself_is_mostly_accepted(in_vllm, qwen3):
@@ -27,12 +30,14 @@ def test_eagle(in_vllm, qwen3, tmp_path):
     assert worst_gap(qwen3, run.replies) < 0.1
 
 
-def test_every_layer_of_a_dspark_drafter_matches_the_reference(in_vllm, qwen3, tmp_path):
+@pytest.mark.parametrize("ragged", [False, pytest.param(True, marks=needs_gpu)])
+def test_every_layer_of_a_dspark_drafter_matches_the_reference(in_vllm, qwen3, tmp_path, ragged):
     speculation = {
         "method": "dspark",
         "model": tiny_models.dspark_drafter(tmp_path, layers=5),
         "num_speculative_tokens": 7,
         "draft_sample_method": "probabilistic",
+        "enable_adaptive_verification": ragged,
     }
     run, errors, eager_calls = in_vllm(
         drafter_audit.generate, qwen3, speculative_config=speculation, **FP6

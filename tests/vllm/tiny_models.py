@@ -184,10 +184,13 @@ def eagle_drafter(folder):
 
 def dspark_drafter(folder, layers):
     options = {"mask_token_id": 5, "markov_rank": 16, "target_layer_ids": [0, 1], "block_size": 7}
-    config = transformers.Qwen3Config(**SHAPE | options | {"num_hidden_layers": layers})
+    options |= {"num_hidden_layers": layers, "enable_confidence_head": True}
+    config = transformers.Qwen3Config(**SHAPE | options)
     weights = _decoder_layers(config) | {
         "fc.weight": _random(WIDTH, 2 * WIDTH),
         "hidden_norm.weight": torch.ones(WIDTH, dtype=torch.bfloat16),
+        "confidence_head.proj.weight": _random(1, WIDTH),
+        "confidence_head.proj.bias": _random(1),
         "markov_head.markov_w1.weight": _random(VOCABULARY, 16),
         "markov_head.markov_w2.weight": _random(VOCABULARY, 16),
     }
