@@ -5,6 +5,7 @@ VENV ?= .venv
 BUILD ?= build
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
+export MODEL PROMPT
 
 BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip --disable-pip-version-check
@@ -22,7 +23,6 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 demo: install
 	"$(BIN)/thrud" generate "$$MODEL" "$$PROMPT" --kv fp6
-export MODEL PROMPT
 
 install: venv
 	@$(BUILDING)
@@ -36,7 +36,8 @@ test: test-cpp test-python
 
 test-cpp: install-for-tests
 	"$(BIN)/ctest" --test-dir "$(BUILD)/release" --parallel 2 --output-on-failure
-	@grep -m 3 -E '^\[(=+|  PASSED  |  SKIPPED )\] [0-9]' "$(BUILD)/release/Testing/Temporary/LastTest.log"
+	@awk '/ Test: /{name = $$3} /^\[  (PASSED|SKIPPED) +\] [0-9]/{print name, $$0}' \
+		"$(BUILD)/release/Testing/Temporary/LastTest.log"
 
 test-python: install-for-tests
 	"$(BIN)/python" -m pytest
@@ -50,7 +51,7 @@ sanitize: googletest venv
 		--output-on-failure
 
 # mypy reads the types of the packages that Thrud imports.
-lint: googletest install-for-tests
+lint: install-for-tests
 	$(PIP) install --quiet --group lint
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check

@@ -153,7 +153,8 @@ static double error_of(const layer* self, thrud_attention_args args) {
 }
 
 int main(int argc, char** argv) {
-  static layer self = {.context = THRUD_INIT(thrud_context)};
+  static layer self;
+  self.context = (thrud_context)THRUD_INIT(thrud_context);
   if (argc > 2 || (argc == 2 && strcmp(argv[1], "cuda") != 0)) fail("usage: decode [cuda]");
   if (argc == 2 && !use_gpu(&self.context)) {
     puts("There is no GPU, or Thrud was built without CUDA.");

@@ -12,6 +12,7 @@ set(interface_tests
     cache_test.cpp
     calibration_test.cpp
     errors_test.cpp
+    fp6_bytes_test.cpp
     graph_test.cpp
     interface_test.cpp
     invariance_test.cpp
