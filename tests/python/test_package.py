@@ -92,7 +92,7 @@ PUBLIC_MODULES = {"attention", "cache", "calibration", "device", "support"}
 def layer_of(part):
     """The layer of `thrud.<part>`, which may be a module or an exported name."""
     named = {"_native": NATIVE, "integrations": INTEGRATIONS, "enable": INTEGRATIONS}
-    named |= {"cli": CLI, "__main__": CLI}
+    named |= {"compat": INTEGRATIONS, "cli": CLI, "__main__": CLI}
     if part in named:
         return named[part]
     return PUBLIC if part.startswith("_") or part in {*PUBLIC_MODULES, *dir(thrud)} else TOOLS

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreT
 
 import thrud
 from thrud import UnsupportedError
+from thrud.integrations.swaps import HEAD_FORMATS
 from thrud.integrations.transformers.attention import STORAGE, paged_attention
 from thrud.integrations.transformers.cache import PagedLayer, adopt
 from thrud.integrations.transformers.calibration import (
@@ -21,6 +22,7 @@ from thrud.integrations.transformers.calibration import (
     local_tokenizer,
 )
 from thrud.integrations.transformers.step import describe_step
+from thrud.integrations.transformers.weights import swap
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -36,12 +38,22 @@ _REFUSED_SETTINGS = {
 }
 
 
-def enable(model: Model, format: str = "fp6", *, tokenizer: Any = None) -> Model:
+def enable(
+    model: Model,
+    format: str = "fp6",
+    *,
+    tokenizer: Any = None,
+    linear: bool = False,
+    lm_head: str | None = None,
+) -> Model:
     """Makes a transformers model keep K and V in Thrud's pages, and returns it.
 
     A packed format is calibrated here, on built-in text spread over the positions that the model's
     config allows. `tokenizer` defaults to the one saved with the model; with none, random ids are
     used. Call it again to change the format, or after changing the weights.
+
+    `linear=True` runs the unquantised linear layers through `thrud.linear`. `lm_head="fp8"`
+    converts the output head and frees the original, or warns and keeps it if the error is large.
 
     Raises `UnsupportedError`, naming the reason, for a model that Thrud cannot serve, and leaves
     that model as it was.
@@ -55,10 +67,13 @@ def enable(model: Model, format: str = "fp6", *, tokenizer: Any = None) -> Model
         raise TypeError(f"thrud.enable takes a transformers model, not {type(model).__name__}")
     if format not in thrud.formats():
         raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")
+    if lm_head is not None and lm_head not in HEAD_FORMATS:
+        raise ValueError(f"lm_head is {lm_head!r}, but must be 'fp8' or None")
     _register()
     with ExitStack() as undo:
         try:
             _switch(cast(PreTrainedModel, model), format, tokenizer, undo)
+            swap(cast(PreTrainedModel, model), linear, lm_head, tokenizer, undo)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -16,6 +16,7 @@ from thrud.integrations.vllm.settings import (
     PACKED_DTYPES,
     PackedDtype,
     selects_thrud,
+    swaps_weights,
     switch,
 )
 
@@ -102,6 +103,10 @@ def _hook_configuration() -> None:
             from thrud.integrations.vllm.configuration import configure
 
             configure(config)
+        if swaps_weights(config):
+            from thrud.integrations.vllm.weights import options
+
+            options.configure(config)
         return config
 
     arguments.EngineArgs.create_engine_config = create_engine_config
@@ -116,6 +121,10 @@ def _hook_workers() -> None:
     @functools.wraps(start)
     def init_device(wrapper: Any) -> None:
         start(wrapper)
+        if swaps_weights(wrapper.vllm_config):  # First, so that it warms up after calibration.
+            from thrud.integrations.vllm.weights.hooks import WeightHooks
+
+            WeightHooks(wrapper.worker).install()
         if selects_thrud(wrapper.vllm_config):
             from thrud.integrations.vllm.worker import WorkerHooks
 

@@ -1,7 +1,7 @@
 """The start-up banner."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +19,15 @@ _NAMES_SHOWN = 4
 def show(
     worker: Any, served: Sequence[Any], fallen_back: Sequence[Any], calibration: str | None
 ) -> None:
-    """Logs from the first worker alone, and never raises."""
+    log(worker, lambda: _rows(worker, served, fallen_back, calibration))
+
+
+def log(worker: Any, rows: Callable[[], Iterable[tuple[str, str]]], *, rank: int = 0) -> None:
+    """Logs from one worker alone, and never raises."""
     try:
         replica = worker.vllm_config.parallel_config.data_parallel_index
-        if worker.rank == 0 and replica == 0 and switch("THRUD_BANNER", default=True):
-            rows = _rows(worker, served, fallen_back, calibration)
-            lines = "".join(f"\n  {label:<12}{text}" for label, text in rows)
+        if worker.rank == rank and replica == 0 and switch("THRUD_BANNER", default=True):
+            lines = "".join(f"\n  {label:<12}{text}" for label, text in rows())
             logger.info("Thrud %s%s", thrud.__version__, lines)
     except Exception as error:
         logger.warning("Thrud could not show its banner: %r", error)
@@ -43,6 +46,7 @@ def _rows(
         yield "cache", _capacity(worker, served)
     yield "calibration", calibration or "none needed"
     yield "fallback", _fallbacks(fallen_back)
+    yield from (getattr(worker, "thrud_swaps", None) or {"weights": "nothing was swapped"}).items()
 
 
 def _kernel(layer: Any, device: torch.device) -> str:

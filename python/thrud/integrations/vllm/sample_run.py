@@ -25,16 +25,17 @@ _MOST_PIECES_A_STEP = 8
 
 
 class SampleRun:
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Any, *, positions: int | None = None) -> None:
+        """The pieces lie below `positions`, or anywhere in the model's context."""
         self._worker = worker
         self._runner = runner = worker.model_runner
         config = worker.vllm_config
         draft_slots = getattr(config.speculative_config, "max_num_new_slots_for_drafting", 0)
         drafted = config.num_lookahead_tokens + draft_slots + 1
         longest = runner.max_num_tokens - draft_slots
-        self._pieces = [
-            Piece(piece.token_ids[:longest], piece.start) for piece in _sample(config, drafted)
-        ]
+        served = max(config.model_config.max_model_len - drafted, 1)
+        sample = _sample(config, min(served, positions or served))
+        self._pieces = [Piece(piece.token_ids[:longest], piece.start) for piece in sample]
         length = len(self._pieces[0].token_ids)
 
         self._page_sizes: list[int] = runner.block_tables.block_sizes
@@ -123,12 +124,12 @@ class SampleRun:
         return step, Placement(*(torch.tensor(x, device=device) for x in (owners, origins)))
 
 
-def _sample(config: VllmConfig, drafted: int) -> list[Piece]:
+def _sample(config: VllmConfig, positions: int) -> list[Piece]:
     model = config.model_config
     tokenizer = cached_tokenizer_from_config(model)
     return calibration_sample(
         vocab_size=model.get_vocab_size(),
-        max_positions=max(model.max_model_len - drafted, 1),
+        max_positions=positions,
         encode=None if tokenizer is None else tokenizer.encode,
     )
 

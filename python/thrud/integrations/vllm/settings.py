@@ -11,6 +11,11 @@ BACKEND_NAME = "THRUD"
 # Each is a key of --additional-config and, in upper case, an environment variable.
 CALIBRATION_FILE = "thrud_calibration"
 FALLBACK_BACKEND = "thrud_fallback"
+LINEAR = "thrud_linear"
+LM_HEAD = "thrud_lm_head"
+DRAFT_VOCAB = "thrud_draft_vocab"
+DRAFT_VOCAB_SIZE = "thrud_draft_vocab_size"
+WEIGHT_OPTIONS = LINEAR, LM_HEAD, DRAFT_VOCAB, DRAFT_VOCAB_SIZE
 
 
 class PackedDtype(NamedTuple):
@@ -59,6 +64,18 @@ def option(config: "VllmConfig", key: str) -> str | None:
     extra = config.additional_config
     value = extra.get(key) if isinstance(extra, dict) else None
     return str(value or os.environ.get(key.upper(), "")).strip() or None
+
+
+def weight_option(config: "VllmConfig", key: str) -> str | None:
+    """None if it is unset or off. A false or 0 in the configuration overrides the variable."""
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    value = str(extra.get(key, os.environ.get(key.upper(), ""))).strip()
+    off = ("", "none") if key == DRAFT_VOCAB_SIZE else ("", "none", "0", "false", "no", "off")
+    return None if value.casefold() in off else value
+
+
+def swaps_weights(config: "VllmConfig") -> bool:
+    return any(weight_option(config, key) for key in WEIGHT_OPTIONS)
 
 
 def switch(variable: str, *, default: bool) -> bool:

@@ -1,0 +1,1 @@
+"""Mjolnir's files and names."""

@@ -1,0 +1,165 @@
+"""Runs a model's linear layers through `thrud.linear`, and its output head in fp8.
+
+A swapped layer stays the same object and only changes class, so its name, its hooks and whatever
+refers to it remain valid.
+"""
+
+import statistics
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+import thrud
+from thrud.integrations import swaps
+from thrud.integrations.calibration_sample import PIECE_TOKENS, calibration_sample
+from thrud.integrations.transformers.calibration import input_device, local_tokenizer
+
+_CHECKED_PIECES = 8
+_PIECES_A_CALL = 2  # Bounds the logits.
+
+
+class ThrudLinear(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if _needs_pytorch(input, self.weight):
+            return super().forward(input)
+        return thrud.linear(input, self.weight, self.bias, constant=True)
+
+
+class Fp8Head(nn.Linear):
+    """`weight` is the embedding's if the two are tied, and otherwise empty."""
+
+    # Held as integers, which `model.to(dtype)` leaves alone.
+    e4m3_bits: torch.Tensor
+    scale_bits: torch.Tensor
+
+    @property
+    def quantized(self) -> "thrud.Fp8Weight":
+        return thrud.Fp8Weight(
+            self.e4m3_bits.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
+        )
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        logits = thrud.linear(input.detach(), self.quantized, _detached(self.bias), constant=True)
+        return _NoGradient.apply(logits, input) if input.requires_grad else logits
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not len(self.weight):  # A saved model must not lose its head.
+            destination[f"{prefix}weight"] = self.quantized.dequantize(self.weight.dtype)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward call work outside `no_grad`, and makes a backward one fail by name."""
+
+    @staticmethod
+    def forward(context: Any, logits: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        return logits.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        raise RuntimeError("Thrud's fp8 lm_head has no gradient; train without lm_head=")
+
+
+def swap(
+    model: PreTrainedModel, linear: bool, lm_head: str | None, tokenizer: Any, undo: ExitStack
+) -> None:
+    """Also undoes what an earlier call swapped and this one does not ask for."""
+    head = model.get_output_embeddings()
+    if isinstance(head, Fp8Head) and len(head.weight):
+        _set_class(head, nn.Linear, undo)
+        _set_tensors(head, undo, e4m3_bits=None, scale_bits=None)
+    layers = [module for module in model.modules() if _obstacle(module) is None]
+    for layer in layers:
+        _set_class(layer, ThrudLinear if linear else nn.Linear, undo)
+    if linear and not layers:
+        _warn("linear=True swapped nothing: the model has no plain nn.Linear that Thrud can take")
+    if isinstance(head, Fp8Head):
+        if lm_head is None:
+            _warn("the lm_head stays in fp8, since its original weight was freed")
+    elif lm_head is not None and (reason := _convert(model, head, tokenizer, undo)):
+        _warn(f"the lm_head stays as it is: {reason}")
+
+
+def _obstacle(module: nn.Module | None) -> str | None:
+    if module is None:
+        return "the model has none"
+    if type(module) not in (nn.Linear, ThrudLinear):
+        return f"it is a {type(module).__name__}, so already quantised or not a plain nn.Linear"
+    if "forward" in vars(module):
+        return "its forward method is wrapped, as under a device_map"
+    return swaps.obstacle(module.weight)
+
+
+@torch.no_grad()
+def _convert(model: PreTrainedModel, head: Any, tokenizer: Any, undo: ExitStack) -> str | None:
+    """Returns the reason if the head is kept."""
+    if reason := _obstacle(head):
+        return reason
+    quantized = thrud.quantize_weight(head.weight)
+    with ExitStack() as trial:
+        _set_tensors(
+            head,
+            trial,
+            e4m3_bits=quantized.data.view(torch.uint8),
+            scale_bits=quantized.scale.view(torch.int32),
+        )
+        if reason := swaps.poor_head(_measure(model, head, tokenizer)):
+            return reason
+        undo.push(trial.pop_all())
+    _set_class(head, Fp8Head, undo)
+    if not swaps.is_shared(head, [model]):
+        undo.callback(setattr, head, "weight", head.weight)
+        head.weight = swaps.placeholder(head.weight)
+    return None
+
+
+def _measure(model: PreTrainedModel, head: nn.Module, tokenizer: Any) -> float:
+    """On text, since the harm depends on the few huge channels of real hidden states."""
+    tokenizer = local_tokenizer(model) if tokenizer is None else tokenizer
+    pieces = calibration_sample(
+        vocab_size=len(head.get_parameter("weight")),
+        max_positions=PIECE_TOKENS,
+        encode=None if tokenizer is None else tokenizer.encode,
+    )
+    sample = [piece.token_ids for piece in pieces[:_CHECKED_PIECES]]
+    divergences = []
+    with ExitStack() as modes:
+        for module in model.modules():
+            modes.callback(setattr, module, "training", module.training)
+        model.eval()
+        for token_ids in torch.tensor(sample, device=input_device(model)).split(_PIECES_A_CALL):
+            exact = model(input_ids=token_ids, use_cache=False).logits
+            with ExitStack() as swapped:
+                _set_class(head, Fp8Head, swapped)
+                rounded = model(input_ids=token_ids, use_cache=False).logits
+            divergences.append(swaps.mean_kl(exact, rounded))
+    return statistics.fmean(divergences)
+
+
+def _needs_pytorch(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Gradients and autocast are PyTorch's to handle."""
+    training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return training or torch.is_autocast_enabled(x.device.type)
+
+
+def _detached(bias: torch.Tensor | None) -> torch.Tensor | None:
+    return None if bias is None else bias.detach()
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module], undo: ExitStack) -> None:
+    undo.callback(setattr, module, "__class__", type(module))
+    module.__class__ = kind
+
+
+def _set_tensors(module: nn.Module, undo: ExitStack, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        undo.callback(module.register_buffer, name, getattr(module, name, None), persistent=False)
+        module.register_buffer(name, tensor, persistent=False)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"thrud.enable: {message}", stacklevel=4)
