@@ -27,7 +27,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Each folder of src adds its sources here.
-add_library(thrud_objects OBJECT src/reference/attention.cpp)
+add_library(thrud_objects OBJECT src/reference/attention.cpp src/reference/linear.cpp)
 target_include_directories(thrud_objects PRIVATE include src)
 target_compile_features(thrud_objects PRIVATE cxx_std_20)
 target_link_libraries(thrud_objects PRIVATE OpenMP::OpenMP_CXX)

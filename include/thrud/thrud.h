@@ -282,6 +282,89 @@ THRUD_API thrud_status thrud_calibration_add(const thrud_context* context,
 THRUD_API thrud_status thrud_calibration_fit(const thrud_calibration_sums* sums, float* offset,
                                              float* gain);
 
+/* ---- Linear layers --------------------------------------------------------------------------- */
+
+typedef int32_t thrud_weight_format;
+enum {
+  THRUD_WEIGHT_PLAIN = 0, /* Of the call's dtype. */
+  THRUD_WEIGHT_FP8 = 1,   /* e4m3. Its two NaN codes must not occur. */
+  THRUD_WEIGHT_NVFP4 = 2  /* e2m1, two to a byte, low half first; an e4m3 scale for each 16. */
+};
+
+/* An [n, k] matrix, read as stored. It is fastest if every row is aligned to 16 bytes. */
+typedef struct thrud_weight {
+  uint32_t struct_size;
+  thrud_weight_format format;
+  int32_t n;
+  int32_t k; /* A multiple of 8, or of 16 for NVFP4. At most 2^24. */
+  const void* data;
+  int64_t row_stride; /* Elements, or bytes if quantised. 0: no gaps. */
+
+  const uint8_t* block_scales; /* NVFP4 only: [n, k / 16], not swizzled. */
+  int64_t block_scale_stride;  /* 0: no gaps. */
+  const float* scales;         /* Quantised only: a value is multiplied by its scale. NULL: 1. */
+  int32_t scale_per_row;       /* 0: one scale. 1: [n]. */
+
+  /* 1: no work that may still be running writes data or block_scales, so a GPU may start to read
+   * them before the previous kernel ends. */
+  int32_t constant;
+} thrud_weight;
+
+/* out = x weight^T + bias + residual, summed in float32 and rounded once. Strides count elements
+ * between rows, and 0 means no gaps. */
+typedef struct thrud_linear_args {
+  uint32_t struct_size;
+  thrud_dtype dtype; /* Of every array. CUDA takes bf16 and fp16. */
+  int64_t rows;      /* At most 2^30. */
+  const thrud_weight* weight;
+  const void* x; /* [rows, k]. */
+  int64_t x_stride;
+  const void* bias;     /* Optional [n]. */
+  const void* residual; /* Optional [rows, n]. */
+  int64_t residual_stride;
+  void* out; /* [rows, n]. It may be the residual, and must overlap no other input. */
+  int64_t out_stride;
+
+  /* CUDA only: tuned settings, which docs/linear.md describes. 0: by a heuristic. A setting that
+   * the GPU cannot meet is cut down, so any values give a right result. */
+  int32_t blocks;
+  int32_t tile_rows;
+  int32_t tile_depth;
+  int32_t stages;
+
+  int32_t row_invariant; /* 1: a row's bits depend neither on the other rows nor on the settings. */
+  int32_t reserved;
+} thrud_linear_args;
+
+THRUD_API thrud_status thrud_linear(const thrud_context* context, const thrud_linear_args* args);
+
+/* The same in float64, slowly, over host memory. It writes contiguous `out`, not args->out. */
+THRUD_API thrud_status thrud_linear_reference(const thrud_linear_args* args, double* out);
+
+/* A second projection, of weight->k columns of the first's output, from column `split` on. */
+typedef struct thrud_chain_args {
+  uint32_t struct_size;
+  int32_t split;
+  const thrud_weight* weight;
+  void* out; /* [rows, weight->n]. */
+  int64_t out_stride;
+} thrud_chain_args;
+
+enum { THRUD_CHAIN_WORKSPACE_BYTES = 2048 };
+
+/* thrud_linear, and then the chain's projection. On CUDA, with plain weights and up to 16 rows,
+ * this is one launch: the columns from `split` on, which should be few, and the second projection
+ * run beside those before it. The context needs a workspace of THRUD_CHAIN_WORKSPACE_BYTES. */
+THRUD_API thrud_status thrud_linear_overlapped(const thrud_context* context,
+                                               const thrud_linear_args* args,
+                                               const thrud_chain_args* chain);
+
+/* Converts a plain weight of `dtype` to fp8: contiguous codes [n, k] and scales [n], each a row's
+ * largest magnitude over 448. A row that is not finite gets a NaN scale. */
+THRUD_API thrud_status thrud_quantize_weight(const thrud_context* context,
+                                             const thrud_weight* weight, thrud_dtype dtype,
+                                             uint8_t* codes, float* scales);
+
 /* ---- Measuring ------------------------------------------------------------------------------- */
 
 /* Reads `bytes` at `data` (both multiples of 16) and does nothing else: the time to compare a

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from thrud.calibration import Calibration, CalibrationSums
     from thrud.device import check_device, kernel_name, workspace_size
     from thrud.integrations.transformers import enable as enable
+    from thrud.linear import linear, linear_overlapped, linear_plan
     from thrud.support import cuda_architectures, formats, is_packed, page_bytes, supports
+    from thrud.weights import Fp8Weight, Nvfp4Weight, quantize_weight
 
     __version__: str
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Calibration",
     "CalibrationSums",
+    "Fp8Weight",
+    "Nvfp4Weight",
     "PagedCache",
     "UnsupportedError",
     "attention",
@@ -31,8 +35,12 @@ __all__ = [
     "formats",
     "is_packed",
     "kernel_name",
+    "linear",
+    "linear_overlapped",
+    "linear_plan",
     "merge",
     "page_bytes",
+    "quantize_weight",
     "reference_attention",
     "supports",
     "workspace_size",
@@ -45,6 +53,7 @@ _EXPORTS = {
     "calibration": ["Calibration", "CalibrationSums"],
     "device": ["check_device", "kernel_name", "workspace_size"],
     "integrations.transformers": ["enable"],
+    "linear": ["linear", "linear_overlapped", "linear_plan"],
     "support": [
         "__version__",
         "cuda_architectures",
@@ -53,6 +62,7 @@ _EXPORTS = {
         "page_bytes",
         "supports",
     ],
+    "weights": ["Fp8Weight", "Nvfp4Weight", "quantize_weight"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

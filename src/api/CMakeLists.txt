@@ -3,6 +3,8 @@ target_sources(thrud_objects PRIVATE
   cache_arguments.cpp
   cpu_device.cpp
   host_checks.cpp
+  linear_arguments.cpp
+  linear_plan.cpp
   plan.cpp
   tensor_arguments.cpp
   thrud.cpp

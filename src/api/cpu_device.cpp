@@ -5,6 +5,7 @@
 #include "api/host_checks.h"
 #include "core/error.h"
 #include "cpu/cpu.h"
+#include "cpu/linear/linear.h"
 
 namespace thrud::api {
 namespace {
@@ -62,6 +63,12 @@ class CpuDevice final : public Device {
   void plain_read(const void* data, int64_t bytes) const override {
     cpu::plain_read(data, bytes, options_);
   }
+
+  void linear(const LinearProblem& problem, const LinearSettings& /*settings*/) const override {
+    cpu::linear(problem, options_);
+  }
+
+  void quantize(const QuantizeProblem& problem) const override { cpu::quantize(problem, options_); }
 
  private:
   cpu::Options options_;

@@ -1,7 +1,9 @@
 #include "api/arguments.h"
 #include "api/device.h"
+#include "api/linear_plan.h"
 #include "api/plan.h"
 #include "cuda/cuda.h"
+#include "cuda/linear/linear.h"
 
 namespace thrud::api {
 namespace {
@@ -107,6 +109,21 @@ class CudaDevice final : public Device {
   void plain_read(const void* data, int64_t bytes) const override {
     cuda::plain_read(data, bytes, queue_);
   }
+
+  void linear(const LinearProblem& problem, const LinearSettings& settings) const override {
+    if (problem.dtype == Dtype::kFp32) {
+      fail(Fault::kUnsupported, "x has dtype float32, but on CUDA it must be bf16 or fp16");
+    }
+    cuda::linear(problem, plan_linear(gpu_, problem, settings), queue_);
+  }
+
+  void linear_overlapped(const OverlappedProblem& problem,
+                         const LinearSettings& settings) const override {
+    if (!can_overlap(gpu_, problem)) return Device::linear_overlapped(problem, settings);
+    cuda::linear_overlapped(problem, plan_overlapped(gpu_, problem, settings), workspace_, queue_);
+  }
+
+  void quantize(const QuantizeProblem& problem) const override { cuda::quantize(problem, queue_); }
 
  private:
   cuda::DeviceScope scope_;

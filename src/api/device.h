@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "core/linear.h"
 #include "core/problem.h"
 #include "thrud/thrud.h"
 
@@ -29,6 +30,15 @@ class Device {
   virtual void merge(const MergeProblem& problem) const = 0;
   virtual void add_sums(const SumsProblem& problem) const = 0;
   virtual void plain_read(const void* data, int64_t bytes) const = 0;
+
+  virtual void linear(const LinearProblem& problem, const LinearSettings& settings) const = 0;
+  virtual void quantize(const QuantizeProblem& problem) const = 0;
+
+  virtual void linear_overlapped(const OverlappedProblem& problem,
+                                 const LinearSettings& settings) const {
+    linear(problem.first, settings);
+    linear(problem.second, {0, 0, 0, 0, settings.row_invariant});
+  }
 };
 
 std::unique_ptr<Device> open_cpu(const thrud_context& context);

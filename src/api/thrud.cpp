@@ -7,8 +7,10 @@
 #include "api/arguments.h"
 #include "api/device.h"
 #include "api/host_checks.h"
+#include "api/linear_arguments.h"
 #include "cpu/cpu.h"
 #include "reference/attention.h"
+#include "reference/linear.h"
 
 using namespace thrud;       // NOLINT(google-build-using-namespace): C functions have no namespace.
 using namespace thrud::api;  // NOLINT(google-build-using-namespace)
@@ -205,6 +207,46 @@ thrud_status thrud_calibration_fit(const thrud_calibration_sums* sums, float* of
     cpu::fit_calibration(given.sums, given.kv_heads, given.head_dim, given.key_count,
                          given.query_count, checked_array(offset, true, "offset"),
                          checked_array(gain, true, "gain"));
+  });
+}
+
+thrud_status thrud_linear(const thrud_context* context, const thrud_linear_args* args) {
+  return guarded([&] {
+    const thrud_linear_args given = read_struct(args, "args");
+    LinearProblem problem = checked_linear(given);
+    add_checked_out(given.out, given.out_stride, problem);
+    const LinearSettings settings = checked_linear_settings(given);
+    const auto device = open_device(context);
+    if (problem.rows > 0 && problem.weight.n > 0) device->linear(problem, settings);
+  });
+}
+
+thrud_status thrud_linear_reference(const thrud_linear_args* args, double* out) {
+  return guarded([&] {
+    const LinearProblem problem = checked_linear(read_struct(args, "args"));
+    reference::linear(problem, checked_array(out, problem.rows > 0 && problem.weight.n > 0, "out"));
+  });
+}
+
+thrud_status thrud_linear_overlapped(const thrud_context* context, const thrud_linear_args* args,
+                                     const thrud_chain_args* chain) {
+  return guarded([&] {
+    const thrud_context where = read_struct(context, "context");
+    const thrud_linear_args given = read_struct(args, "args");
+    const OverlappedProblem problem = checked_overlapped(given, chain);
+    const LinearSettings settings = checked_linear_settings(given);
+    check_workspace(where, THRUD_CHAIN_WORKSPACE_BYTES);
+    const auto device = open_device(where);
+    if (problem.first.rows > 0) device->linear_overlapped(problem, settings);
+  });
+}
+
+thrud_status thrud_quantize_weight(const thrud_context* context, const thrud_weight* weight,
+                                   thrud_dtype dtype, uint8_t* codes, float* scales) {
+  return guarded([&] {
+    const QuantizeProblem problem = checked_quantize(weight, dtype, codes, scales);
+    const auto device = open_device(context);
+    if (problem.n > 0) device->quantize(problem);
   });
 }
 

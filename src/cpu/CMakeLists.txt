@@ -5,6 +5,11 @@ target_sources(
           cache.cpp
           calibration.cpp
           dispatch.cpp
+          linear/avx2.cpp
+          linear/avx512.cpp
+          linear/avx512_bf16.cpp
+          linear/linear.cpp
+          linear/portable.cpp
           merge.cpp
           sets/avx2.cpp
           sets/avx512.cpp

@@ -27,6 +27,9 @@ target_sources(thrud_objects PRIVATE
   cache/read.cu
   cache/sums.cu
   device.cu
+  linear/linear.cu
+  linear/overlapped.cu
+  linear/quantize.cu
   plain_read.cu)
 target_include_directories(thrud_objects PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 set_target_properties(thrud_objects PROPERTIES

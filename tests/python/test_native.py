@@ -36,7 +36,7 @@ def header_structs():
 
 def test_structs_have_the_headers_fields():
     found = list(header_structs())
-    assert len(found) == 7
+    assert len(found) == 10
     for _, mirror, fields in found:
         assert mirror._fields_ == [(field.split()[-1], ctype_of(field)) for field in fields]
         assert structs.Record(mirror).fill.__self__.size == ctypes.sizeof(mirror)

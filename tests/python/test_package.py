@@ -86,7 +86,7 @@ def test_questions_about_the_build(device):
 # ---- Layers --------------------------------------------------------------------------------------
 
 NATIVE, PUBLIC, INTEGRATIONS, TOOLS, CLI = range(5)
-PUBLIC_MODULES = {"attention", "cache", "calibration", "device", "support"}
+PUBLIC_MODULES = {"attention", "cache", "calibration", "device", "support", "weights"}
 
 
 def layer_of(part):

@@ -37,6 +37,10 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "thrud_merge": (c_int32, [c_void_p] * 2),
     "thrud_calibration_add": (c_int32, [c_void_p] * 4),
     "thrud_calibration_fit": (c_int32, [c_void_p] * 3),
+    "thrud_linear": (c_int32, [c_void_p] * 2),
+    "thrud_linear_reference": (c_int32, [c_void_p] * 2),
+    "thrud_linear_overlapped": (c_int32, [c_void_p] * 3),
+    "thrud_quantize_weight": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p, c_void_p]),
     "thrud_plain_read": (c_int32, [c_void_p, c_void_p, c_int64]),
 }
 

@@ -65,6 +65,24 @@ class CalibrationSums(ctypes.Structure):
     _fields_ = _fields("i32 kv_heads head_dim reserved; i64 key_count query_count; ptr sums")
 
 
+class Weight(ctypes.Structure):
+    _fields_ = _fields(
+        """i32 format n k; ptr data; i64 row_stride; ptr block_scales; i64 block_scale_stride;
+        ptr scales; i32 scale_per_row constant"""
+    )
+
+
+class LinearArgs(ctypes.Structure):
+    _fields_ = _fields(
+        """i32 dtype; i64 rows; ptr weight x; i64 x_stride; ptr bias residual; i64 residual_stride;
+        ptr out; i64 out_stride; i32 blocks tile_rows tile_depth stages row_invariant reserved"""
+    )
+
+
+class ChainArgs(ctypes.Structure):
+    _fields_ = _fields("i32 split; ptr weight out; i64 out_stride")
+
+
 class Record:
     """Structs laid end to end, and filled by one call: ctypes takes 0.1 us for every field."""
 

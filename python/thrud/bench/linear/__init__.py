@@ -1,0 +1,1 @@
+"""`thrud bench linear`: Thrud's linear layer beside PyTorch's and a plain read, on cold weights."""

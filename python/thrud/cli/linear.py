@@ -1,0 +1,89 @@
+"""`thrud bench linear` and `thrud tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thrud.bench.linear.shapes import NAMED, parse_shapes
+from thrud.cli.bench import _items, _list_option, _numbers
+from thrud.generate.locate import check_model_exists
+
+_SHAPES = f"N x K, with :fp8 for an fp8 weight, or any of {', '.join(NAMED)}"
+
+Rows = Annotated[list[str] | None, _list_option("--rows", "1,16,...", "Rows of x.")]
+Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
+Device = Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")]
+Threads = Annotated[int | None, typer.Option(help="On the CPU, for Thrud and PyTorch.")]
+
+
+def linear(
+    shapes: Annotated[
+        list[str] | None, _list_option("--shapes", "4096x4096,...", f"{_SHAPES}, kda.")
+    ] = None,
+    rows: Rows = None,
+    dtype: Dtype = "bf16",
+    device: Device = None,
+    threads: Threads = None,
+    json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
+) -> None:
+    """Check and time linear layers, beside PyTorch's and a plain read of the weight."""
+    from thrud.bench.attention.machine import describe_machine
+    from thrud.bench.attention.results import check_writable, write_atomically
+    from thrud.bench.linear import report, session
+    from thrud.bench.linear.workload import Bench
+
+    if json:
+        check_writable(json)
+    bench = Bench(device, dtype, threads)
+    measurements = session.run(bench, _items(shapes), _numbers("--rows", rows))
+    machine, done = describe_machine(bench.device), []
+    print(f"{machine['hardware']}, {dtype}. {report.HEADER}")
+    for measurement in measurements:
+        print(report.line(measurement), flush=True)
+        done.append(measurement)
+        if json:
+            write_atomically(json, report.to_json(machine, dtype, done))
+    print("", *report.summary(done), sep="\n")
+
+
+def tune(
+    model: Annotated[
+        str | None, typer.Argument(help="A folder or a Hugging Face name. Only its config is read.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, _list_option("--shapes", "4096x4096,...", f"{_SHAPES}.")
+    ] = None,
+    tensor_parallel: Annotated[
+        int, typer.Option("--tensor-parallel-size", "--tp", min=1, help="The model's GPUs.")
+    ] = 1,
+    rows: Rows = None,
+    dtype: Dtype = "bf16",
+    device: Device = None,
+    threads: Threads = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The table to add to. By default, one that later runs find.")
+    ] = None,
+) -> None:
+    """Measure the fastest linear kernel for a model's shapes on this device, and save the table."""
+    wanted, counts = parse_shapes(_items(shapes)), _numbers("--rows", rows)
+    if model is None and not wanted:
+        raise ValueError("give a model, or --shapes such as 4096x4096")
+    if model is None and tensor_parallel != 1:
+        raise ValueError("--tensor-parallel-size divides a model's shapes, so it needs a model")
+    if model is not None:
+        check_model_exists(model)
+        from thrud.tuning.models import model_shapes
+
+        wanted = list(dict.fromkeys(wanted + model_shapes(model, tensor_parallel)))
+
+    from thrud import tuning
+    from thrud.bench.linear.workload import Bench
+
+    bench = Bench(device, dtype, threads)
+    path = tuning.table_path(bench, output)
+    for key, plan, ours, theirs in tuning.tune(bench, wanted, path, counts or tuning.ROWS):
+        case = f"{key.n}x{key.k} {key.format}, M = {key.rows}{', residual' if key.residual else ''}"
+        times = f"thrud {ours:9.2f} us, torch {theirs:9.2f} us"
+        print(f"{case:<38} {times}: {'thrud' if plan.wins else 'torch'}", flush=True)
+    print(f"Saved {path}")

@@ -1,0 +1,79 @@
+#include <algorithm>
+#include <vector>
+
+#include "cpu/linear/kernels.h"
+
+namespace thrud::cpu {
+namespace {
+
+// Waking threads costs about as much as this many multiply-adds.
+constexpr int64_t kWorkWorthThreads = 1 << 17;
+
+struct alignas(kCacheLineBytes) Line {
+  uint8_t bytes[kCacheLineBytes];
+};
+
+const LinearKernel& kernel_for([[maybe_unused]] const LinearProblem& problem,
+                               [[maybe_unused]] InstructionSet set) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx2) return avx2_linear();
+  if (set == InstructionSet::kAvx512) {
+    const bool pairs = problem.dtype == Dtype::kBf16 &&
+                       problem.weight.format != WeightFormat::kNvfp4 &&
+                       __builtin_cpu_supports("avx512bf16");
+    return pairs ? avx512_bf16_linear() : avx512_linear();
+  }
+#endif
+  return portable_linear();
+}
+
+}  // namespace
+
+void linear(const LinearProblem& problem, const Options& options) {
+  const LinearKernel& kernel = kernel_for(problem, options.set);
+  const Weight& weight = problem.weight;
+
+  // An odd number of lines keeps the rows in different sets of the cache.
+  const int64_t lines = ceil_div(weight.k * kernel.operand_bytes, kCacheLineBytes) | 1;
+  std::vector<Line> memory(lines * std::min(problem.rows, kLinearXRows));
+  const WrittenRows prepared{memory.front().bytes, lines * kCacheLineBytes};
+
+  const int panels = ceil_div(weight.n, kPanelRows);
+  for (int first = 0; first < problem.rows; first += kLinearXRows) {
+    LinearProblem part = problem;
+    part.rows = std::min(problem.rows - first, kLinearXRows);
+    part.x = problem.x.from(first);
+    part.residual = problem.residual.from(first);
+    part.out = problem.out.from(first);
+    for (int row = 0; row < part.rows; ++row) kernel.prepare_row(part, row, prepared.row(row));
+
+    const int64_t work = int64_t{weight.n} * weight.k * part.rows;
+    const auto shares = static_cast<int>(
+        std::clamp<int64_t>(work / kWorkWorthThreads, 1, std::min(options.threads, panels)));
+    const auto first_row_of = [&](int64_t share) {
+      return std::min(static_cast<int>(share * panels / shares) * kPanelRows, weight.n);
+    };
+#pragma omp parallel for num_threads(options.threads) if (shares > 1)
+    for (int share = 0; share < shares; ++share) {
+      kernel.multiply(part, {prepared.data, prepared.stride}, first_row_of(share),
+                      first_row_of(share + 1));
+    }
+  }
+}
+
+void quantize(const QuantizeProblem& problem, const Options& options) {
+#pragma omp parallel for num_threads(options.threads) if (problem.n > kRowsWorthThreads)
+  for (int row = 0; row < problem.n; ++row) {
+    const uint8_t* source = problem.source.row(row);
+    uint32_t largest = 0;
+    for (int k = 0; k < problem.k; ++k) {
+      largest = greater(largest, magnitude_bits(load_element(source, problem.dtype, k)));
+    }
+    const float scale = problem.scales[row] = fp8_row_scale(largest);
+    for (int k = 0; k < problem.k; ++k) {
+      problem.codes.row(row)[k] = fp8_code(load_element(source, problem.dtype, k), scale);
+    }
+  }
+}
+
+}  // namespace thrud::cpu

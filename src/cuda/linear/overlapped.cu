@@ -1,0 +1,91 @@
+// A large projection and a small chain of two, in one launch.
+#include <algorithm>
+#include <cuda/atomic>
+
+#include "cuda/launch.cuh"
+#include "cuda/linear/linear.h"
+#include "cuda/linear/project.cuh"
+
+namespace thrud::cuda {
+namespace {
+
+using projection::Job;
+
+enum Role : uint8_t { kLarge, kSide, kSecond };
+
+struct Jobs {
+  Job of[3];
+  uint64_t* flags;  // [reader, writer].
+};
+
+// A flag is raised by a value that no workspace holds by chance, and lowered by its one reader. So
+// the flags need no clearing, on the first call or on a graph's replay.
+constexpr uint64_t kRaised = 0xD1B54A32D192ED03;
+
+// Returns once every block of the chain has written its columns of the first product.
+THRUD_DEVICE void meet_chain(uint64_t* flags, int blocks) {
+  using Flag = ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_device>;
+  const int other = ptx::thread_index();
+  if (other < blocks) {
+    Flag(flags[other * blocks + ptx::block_index()]).store(kRaised, ::cuda::memory_order_release);
+  }
+  __syncwarp();  // No lane may start to wait before all have raised their flags.
+  if (other < blocks) {
+    const Flag mine(flags[ptx::block_index() * blocks + other]);
+    while (mine.load(::cuda::memory_order_acquire) != kRaised) {
+    }
+    mine.store(0, ::cuda::memory_order_relaxed);
+  }
+  __syncthreads();
+}
+
+template <Dtype kType>
+__global__ void __launch_bounds__(kLinearThreads, 2)
+    overlapped_tiles(const __grid_constant__ Jobs jobs) {
+  const int chain_blocks = jobs.of[kSide].tiles.blocks;
+  const bool in_chain = ptx::block_index() < chain_blocks;
+  const int block = in_chain ? ptx::block_index() : ptx::block_index() - chain_blocks;
+#pragma unroll 1
+  for (int role = in_chain ? kSide : kLarge; role <= (in_chain ? kSecond : kLarge); ++role) {
+    projection::project<projection::PlainCodec<kType>, false>(jobs.of[role], block, 0, [&] {
+      if (role == kSecond) {
+        meet_chain(jobs.flags, chain_blocks);
+      } else {
+        ptx::wait_for_predecessor();
+      }
+    });
+  }
+}
+
+// The product with the plain weight's rows from `first` to `end`.
+LinearProblem part_of(LinearProblem problem, int first, int end) {
+  const int64_t offset = int64_t{first} * bytes_of(problem.dtype);
+  problem.weight.values = problem.weight.values.from(first);
+  problem.weight.n = end - first;
+  if (problem.bias != nullptr) problem.bias += offset;
+  problem.residual = problem.residual.from(0, offset);
+  problem.out = problem.out.from(0, offset);
+  return problem;
+}
+
+}  // namespace
+
+void linear_overlapped(const OverlappedProblem& problem, const OverlappedLaunch& plan, void* flags,
+                       const Queue& queue) {
+  LinearProblem second = problem.second;
+  second.weight.constant = true;  // Its blocks have waited for earlier kernels by then.
+  const Jobs jobs{{{part_of(problem.first, 0, problem.split), plan.large.tiles},
+                   {part_of(problem.first, problem.split, problem.first.weight.n), plan.side.tiles},
+                   {second, plan.second.tiles}},
+                  static_cast<uint64_t*>(flags)};
+  const Grid grid{
+      dim3(plan.side.tiles.blocks + plan.large.tiles.blocks), kLinearThreads,
+      std::max({plan.large.shared_bytes, plan.side.shared_bytes, plan.second.shared_bytes})};
+  if (second.dtype == Dtype::kBf16) {
+    launch<overlapped_tiles<Dtype::kBf16>>(queue, grid, jobs);
+  } else {
+    launch<overlapped_tiles<Dtype::kFp16>>(queue, grid, jobs);
+  }
+}
+
+}  // namespace thrud::cuda

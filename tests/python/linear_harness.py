@@ -1,0 +1,62 @@
+"""Weights of every format, with their float64 values worked out here, and a check of a product."""
+
+import torch
+
+import thrud
+from thrud import _linear_calls
+from thrud._linear_table import LinearPlan
+from thrud.linear import _tensors_of
+
+KINDS = ["plain", "fp8", "nvfp4"]
+DTYPES = [torch.bfloat16, torch.float16]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
+
+
+def placed(tensor, device, gap=0, offset=0):
+    """The same matrix inside a wider one, whose other bytes are NaN in every type."""
+    rows, width = tensor.shape
+    size = tensor.element_size()
+    wide = torch.full((rows, (offset + width + gap) * size), 0xFF, dtype=torch.uint8)
+    wide[:, offset * size : (offset + width) * size] = tensor.contiguous().view(torch.uint8)
+    return wide.to(device).view(tensor.dtype)[:, offset : offset + width]
+
+
+def e4m3_codes(*shape):
+    codes = torch.randint(0, 256, shape, dtype=torch.uint8)
+    return codes.masked_fill(codes & 0x7F == 0x7F, 1).view(torch.float8_e4m3fn)
+
+
+def make_weight(kind, n, k, dtype, device, **place):
+    if kind == "plain":
+        values = (torch.randn(n, k) / k**0.5).to(dtype)
+        return placed(values, device, **place), values.double()
+    if kind == "fp8":
+        codes, scale = e4m3_codes(n, k), (torch.rand(n) + 0.5) / (100 * k**0.5)
+        weight = thrud.Fp8Weight(placed(codes, device, **place), scale.to(device))
+        return weight, codes.double() * scale.double()[:, None]
+    codes, blocks = torch.randint(0, 16, (n, k)), e4m3_codes(n, k // 16)
+    scale = torch.tensor(1 / (300 * k**0.5))
+    data = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte()
+    tensors = placed(data, device, **place), placed(blocks, device, **place), scale.to(device)
+    values = E2M1[codes] * blocks.double().repeat_interleave(16, 1) * scale.double()
+    return thrud.Nvfp4Weight(*tensors), values
+
+
+def run_kernel(x, weight, bias=None, residual=None, out=None, settings=(0, 0, 0, 0), **options):
+    """Thrud's own kernel, whatever the table would choose."""
+    if out is None:
+        out = x.new_full((len(x), weight.shape[0]), torch.nan)
+    flags = options.get("constant", False), options.get("row_invariant", False)
+    plan = LinearPlan("tiles", settings)
+    _linear_calls.linear(x, *_tensors_of(weight), bias, residual, out, *flags, plan)
+    return out
+
+
+def assert_product(y, x, values, *added, roundings=1):
+    """Every element is within the output's rounding, and float32's error in the sum."""
+    x = x.cpu().double()
+    terms = [x @ values.T, *(term.cpu().double() for term in added if term is not None)]
+    size = sum(terms).abs() if roundings == 1 else sum(term.abs() for term in terms)
+    limit = roundings * torch.finfo(y.dtype).eps / 2 * size + 4e-6 * (x.abs() @ values.abs().T + 1)
+    assert y.shape == terms[0].shape
+    assert ((y.cpu().double() - sum(terms)).abs() <= limit).all()
