@@ -59,7 +59,7 @@ class _Client:
                 f"a context of {context} and {tokens} output tokens exceed the server's "
                 f"--max-model-len of {longest}"
             )
-        prompts = await self._prompts(text, context, concurrency)
+        prompts = await self._prompts(text, context, concurrency, longest)
         await self._send([prompt[:_WARM_UP_CONTEXT] for prompt in prompts], min(tokens, 8))
 
         # The first pass finds the prefix cache cold and fills it, so the second only decodes.
@@ -82,12 +82,12 @@ class _Client:
             cache_tokens=cache_tokens,
         )
 
-    async def _prompts(self, text: str, context: int, count: int) -> list[list[int]]:
+    async def _prompts(self, text: str, context: int, count: int, chunk: int) -> list[list[int]]:
         """Windows on the text, which is repeated if it is too short."""
         characters = 8 * (context + count * _TOKENS_BETWEEN_PROMPTS)
         ids: list[int] = []
-        for start in range(0, min(len(text), characters), context):  # A server limits each call.
-            body = {"model": self._model, "prompt": text[start : start + context]}
+        for start in range(0, min(len(text), characters), chunk):  # A server limits each call.
+            body = {"model": self._model, "prompt": text[start : start + chunk]}
             reply = await self._call("/tokenize", body | {"add_special_tokens": False})
             ids += (await reply.json())["tokens"]
         if not ids:
