@@ -1,0 +1,64 @@
+"""`thrud draft-vocab`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+
+def draft_vocab(
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face model's name, or a folder.")
+    ] = None,
+    *,
+    config: Annotated[
+        Path | None, typer.Option(help="A `vllm serve` YAML file, to run in vLLM instead.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("draft_vocab.json"),
+    prompts: Annotated[
+        Path | None, typer.Option(help="Your own prompts: one a line, or JSON Lines.")
+    ] = None,
+    replies: Annotated[int, typer.Option(min=1, max=1000, help="Replies to each prompt.")] = 2,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.8,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Rank the tokens of a model's own replies, for THRUD_DRAFT_VOCAB.
+
+    Example: thrud draft-vocab HuggingFaceTB/SmolLM2-135M-Instruct --out vocab.json
+    """
+    from thrud.draft_vocab import Sampling, build
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Replies", total=None)
+        report = build(
+            model,
+            config=config,
+            out=out,
+            prompts=prompts,
+            sampling=Sampling(replies, max_new_tokens, temperature, seed),
+            device=device,
+            progress=lambda done, total: progress.update(task, completed=done, total=total),
+        )
+    if as_json:
+        print(json.dumps(dataclasses.asdict(report)))
+        return
+    print(
+        f"{report.generated_tokens:,} tokens, {report.distinct_tokens:,} of them distinct, in "
+        f"replies to {report.prompts:,} prompts\n\n    size  held-out coverage"
+    )
+    for size, share in report.coverage.items():
+        print(f"{size:>8,}  {share:>17.2%}")
+    print(
+        f"\nWrote {out}. Name it in THRUD_DRAFT_VOCAB; vLLM then keeps its first 32,768 tokens, "
+        "or THRUD_DRAFT_VOCAB_SIZE."
+    )
