@@ -20,7 +20,6 @@ settings.load_profile("thrud")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: needs a GPU, and a build of Thrud for it")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(2)  # Otherwise every worker takes every core.
 

@@ -28,11 +28,13 @@ void check_mask(const thrud_test::Request& given, int window) {
   problem.seq_lens = &given.length;
   problem.tree_mask = given.tree.empty() ? nullptr : given.tree.data();
   problem.max_length = 64;
-  problem.tokens_each = given.tokens;
+  problem.requests = 1;
+  problem.q.tokens = problem.tokens_each = given.tokens;
   problem.window = window == 0 ? kMaxLength : window;
   problem.causal = given.causal;
   const Request request = load_request(problem, 0);
   const Range reached = reach(problem, request, 0, request.tokens - 1);
+  const Range unmasked = seen_by_all(problem, request, 0, request.tokens - 1);
   const std::vector<double> expected = seen_by_reference(given, window);
   for (int token = 0; token < given.tokens; ++token) {
     const Visible visible = visible_to(problem, request, token);
@@ -43,6 +45,7 @@ void check_mask(const thrud_test::Request& given, int window) {
           << given.length << ", window " << window << ", causal " << given.causal << ", tree "
           << testing::PrintToString(given.tree);
       ASSERT_TRUE(!seen || (position >= reached.begin && position < reached.end));
+      ASSERT_TRUE(seen || position < unmasked.begin || position >= unmasked.end);
     }
   }
 }
