@@ -58,7 +58,12 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
       .sparse_run = tuning.sparse_run * ceil_div(tile, 16),
       .max_pieces = std::max(kInvariantPiecesPerSm * gpu.sm_count / shape.kv_heads, 1),
       .max_partial_rows = kInvariantRowsPerSm * gpu.sm_count};
-  return {schedule, occupancy.stages, ceil_div(occupancy.stages, 2), true, false};
+  return {schedule,
+          occupancy.stages,
+          platform::shared_bytes(gpu.platform, {shape.format, shape.head_dim, tile}, occupancy),
+          ceil_div(occupancy.stages, 2),
+          true,
+          false};
 }
 
 // The tokens of the longest request, and a guess at those of the others.

@@ -5,6 +5,13 @@
 
 namespace thrud {
 
+struct Range {
+  int begin;
+  int end;
+
+  [[nodiscard]] THRUD_SHARED int size() const { return end - begin; }
+};
+
 struct Request {
   int index;
   int first_token;  // Its rows of q.
@@ -15,37 +22,52 @@ struct Request {
 
   // The position of the step's first token. Negative if the step is longer than the sequence.
   [[nodiscard]] THRUD_SHARED int step_start() const { return length - tokens; }
+};
 
-  [[nodiscard]] THRUD_SHARED bool same_as(const Request& other) const {
-    return first_token == other.first_token && tokens == other.tokens && length == other.length &&
-           causal == other.causal && broken == other.broken;
+// What the caller's arrays say about a request.
+struct RequestInputs {
+  int length;
+  int start;
+  int end;
+  int causal;
+
+  [[nodiscard]] THRUD_SHARED bool same_as(const RequestInputs& other) const {
+    return ((length ^ other.length) | (start ^ other.start) | (end ^ other.end) |
+            (causal ^ other.causal)) == 0;
   }
 };
 
-THRUD_SHARED int first_token_of(const AttentionProblem& problem, int request) {
-  if (problem.q_starts == nullptr) return request * problem.tokens_each;
-  return clamped(load_fresh(problem.q_starts + request), 0, problem.q.tokens);
+THRUD_SHARED int start_of(const AttentionProblem& problem, int request) {
+  return problem.q_starts == nullptr ? request * problem.tokens_each
+                                     : load_fresh(problem.q_starts + request);
 }
 
-// Whatever the device arrays hold, the result stays inside q and the page table.
-THRUD_SHARED Request load_request(const AttentionProblem& problem, int index) {
-  const int length = load_fresh(problem.seq_lens + index);
-  const int first = first_token_of(problem, index);
-  const int tokens = greater(first_token_of(problem, index + 1) - first, 0);
-  const bool causal = problem.causal_flags == nullptr
-                          ? problem.causal
-                          : load_fresh(problem.causal_flags + index) != 0;
-  const bool broken = length < 0 || length > problem.max_length ||
+THRUD_SHARED RequestInputs read_request(const AttentionProblem& problem, int index) {
+  const uint8_t* flags = problem.causal_flags;
+  return {load_fresh(problem.seq_lens + index), start_of(problem, index),
+          start_of(problem, index + 1),
+          flags == nullptr ? static_cast<int>(problem.causal) : load_fresh(flags + index)};
+}
+
+// Whatever the arrays hold, the result stays inside q and the page table.
+THRUD_SHARED Request request_from(const AttentionProblem& problem, int index,
+                                  const RequestInputs& inputs) {
+  const int first = clamped(inputs.start, 0, problem.q.tokens);
+  const int tokens = clamped(inputs.end, first, problem.q.tokens) - first;
+  const bool broken = inputs.length < 0 || inputs.length > problem.max_length ||
                       (problem.tree_mask != nullptr && tokens > kMaxTreeTokens);
-  return {index, first, tokens, broken ? 0 : length, causal, broken};
+  return {index, first, tokens, broken ? 0 : inputs.length, inputs.causal != 0, broken};
 }
 
-struct Range {
-  int begin;
-  int end;
+THRUD_SHARED Request load_request(const AttentionProblem& problem, int index) {
+  return request_from(problem, index, read_request(problem, index));
+}
 
-  [[nodiscard]] THRUD_SHARED int size() const { return end - begin; }
-};
+// The tokens of q from the first request's to the last's. Nobody owns the others.
+THRUD_SHARED Range owned_tokens(const AttentionProblem& problem) {
+  const int begin = clamped(start_of(problem, 0), 0, problem.q.tokens);
+  return {begin, clamped(start_of(problem, problem.requests), begin, problem.q.tokens)};
+}
 
 // Positions in [begin, end), less the step's tokens whose bits are set in `hidden`.
 struct Visible {

@@ -9,9 +9,9 @@ namespace thrud {
 
 // Bit c is set if channel 64 * word + c changes sign. Part of every packed format's bytes.
 THRUD_SHARED constexpr uint64_t rotation_signs(int word) {
-  if (word == 0) return 0x64CD9478E43170F1;
-  if (word == 1) return 0x16FD9A40BFC52B9E;
-  return word == 2 ? 0xA3D15C2E8B47F069 : 0x5E82C7B139AD460B;
+  const uint64_t early = word % 2 == 0 ? 0x64CD9478E43170F1 : 0x16FD9A40BFC52B9E;
+  const uint64_t late = word % 2 == 0 ? 0xA3D15C2E8B47F069 : 0x5E82C7B139AD460B;
+  return word < 2 ? early : late;
 }
 
 THRUD_SHARED constexpr bool rotation_flips(int channel) {

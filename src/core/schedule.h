@@ -31,6 +31,7 @@ struct Schedule {
   // Batch-invariant calls only. They must not depend on the batch.
   int32_t max_pieces;        // Of an item.
   int32_t max_partial_rows;  // Of a request.
+  int32_t piece_bias = 2;
 };
 
 // ---- The cost of a request ---------------------------------------------------------------------
@@ -61,13 +62,12 @@ THRUD_SHARED int invariant_piece_tiles(const AttentionProblem& problem, const Sc
                            schedule.max_pieces);
   int length = 2;
   THRUD_KEEP_LOOP
-  while (length * length < tiles / 2) length *= 2;
+  while (length * length < tiles * schedule.piece_bias / 4) length *= 2;
   return greater(length, ceil_div(tiles, most));
 }
 
 THRUD_SHARED RequestWork plan_request(const AttentionProblem& problem, const Schedule& schedule,
-                                      int index) {
-  const Request request = load_request(problem, index);
+                                      const Request& request) {
   const int rows = request.tokens * problem.group;
   if (rows < schedule.min_rows || rows > schedule.max_rows) return {request, 0, 1, 0};
 
@@ -154,7 +154,7 @@ THRUD_SHARED bool seek(const AttentionProblem& problem, const Schedule& schedule
     if (cost < end) return true;
     const int next = start.work.request.index + 1;
     if (next >= problem.requests) return false;
-    start = {plan_request(problem, schedule, next), end};
+    start = {plan_request(problem, schedule, load_request(problem, next)), end};
   }
 }
 
@@ -249,10 +249,12 @@ class Cursor {
   THRUD_SHARED Cursor(const Deal& dealt, const Start& start, int worker)
       : dealt_(dealt), start_(start), at_(worker * dealt.run), worker_(worker) {}
 
+  [[nodiscard]] THRUD_SHARED bool at_end() const { return at_ >= (worker_ + 1) * dealt_.run; }
+
   // False when the run is done.
   THRUD_SHARED bool next(const AttentionProblem& problem, const Schedule& schedule, Piece& piece) {
     const int64_t end = (worker_ + 1) * dealt_.run;
-    if (at_ >= end || !seek(problem, schedule, dealt_, at_, start_)) return false;
+    if (at_end() || !seek(problem, schedule, dealt_, at_, start_)) return false;
     const RequestWork& work = start_.work;
     const int stride = dealt_.lead + work.span;
     const auto number = static_cast<int>((at_ - start_.cost) / stride);
@@ -299,7 +301,7 @@ class Cursor {
 inline Cursor start_worker(const AttentionProblem& problem, const Schedule& schedule, int worker) {
   Load total{};
   for (int request = 0; request < problem.requests; ++request) {
-    total.add(load_of(problem, plan_request(problem, schedule, request)));
+    total.add(load_of(problem, plan_request(problem, schedule, load_request(problem, request))));
   }
   Start before_first{};
   before_first.work.request.index = -1;

@@ -9,7 +9,7 @@ inline constexpr int kBlockWarps = kTileTokens / kBlockTokens;
 inline constexpr int kBlockThreads = 32 * kBlockWarps;
 inline constexpr int kRowTiles[] = {8, 16, 32, 48, 64};
 inline constexpr int kMinStages = 2;
-inline constexpr int kMaxStages = 6;
+inline constexpr int kMaxStages = 12;
 
 // On Hopper, wgmma serves row tiles from here up. mma.sync has the registers for those up to 48.
 inline constexpr int kNarrowestWgmmaTile = 16;
@@ -42,14 +42,14 @@ struct TileShape {
                    rows * output_pitch() * 4);
   }
   [[nodiscard]] THRUD_SHARED constexpr int static_bytes() const {
-    return ceil_div(68 * rows + 384, 1024) * 1024;
+    return ceil_div(84 * rows + 768, 1024) * 1024;
   }
 
   // Blocks that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_blocks() const {
     const int live = rows * head_dim / kBlockThreads + rows;
-    if (live <= 32) return 4;
-    return live <= 64 ? 3 : 2;
+    if (live <= 64) return 4;
+    return live <= 96 ? 3 : 2;
   }
 };
 
@@ -61,6 +61,7 @@ THRUD_SHARED constexpr int64_t piece_list_bytes(int workers) {
 struct TileLaunch {
   Schedule schedule;
   int32_t stages;
+  int32_t shared_bytes;
   int32_t prefetched_tiles;  // Into L2, while the previous kernel is still running.
   bool reads_once;           // No other row tile is expected to want the same keys and values.
   bool clears_unowned_rows;  // One launch of a call does.

@@ -93,8 +93,9 @@ void attention(const AttentionProblem& problem, void* workspace, const Options& 
   const Partials partials{reinterpret_cast<float*>(memory + layout.numerators),
                           reinterpret_cast<Denominator*>(memory + layout.denominators)};
 
-  write_unowned_rows(problem, {0, first_token_of(problem, 0)});
-  write_unowned_rows(problem, {first_token_of(problem, problem.requests), problem.q.tokens});
+  const Range owned = owned_tokens(problem);
+  write_unowned_rows(problem, {0, owned.begin});
+  write_unowned_rows(problem, {owned.end, problem.q.tokens});
 
   // Loops over workers, since OpenMP may give fewer threads than it was asked for.
 #pragma omp parallel num_threads(schedule.workers)

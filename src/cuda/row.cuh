@@ -72,10 +72,8 @@ struct RowSlice {
 
   // x = signs * x / sqrt(d): the first half of the rotation.
   THRUD_DEVICE void apply_signs() {
-    auto flips =
-        static_cast<uint32_t>(rotation_signs(first_channel() / 64) >> (first_channel() % 64));
-    // Or the compiler works out 16 factors ahead of the main loop, and holds them in registers.
-    asm volatile("" : "+r"(flips));
+    const uint32_t flips = ptx::here(
+        static_cast<uint32_t>(rotation_signs(first_channel() / 64) >> (first_channel() % 64)));
     const float norm = 1.0F / sqrtf(kDim);
 #pragma unroll
     for (int i = 0; i < kSliceChannels; ++i) x[i] *= (flips >> i & 1) != 0 ? -norm : norm;

@@ -67,4 +67,9 @@ Occupancy occupancy(const Platform& platform, const TileShape& tile) {
   return {0, 0};
 }
 
+int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy) {
+  const int too_much_for_more = platform.shared_per_sm / (occupancy.blocks_per_sm + 1);
+  return std::max(tile.dynamic_bytes(occupancy.stages), too_much_for_more - tile.static_bytes());
+}
+
 }  // namespace thrud::platform

@@ -38,6 +38,11 @@ struct Occupancy {
   int stages;
 };
 
+// The dynamic shared memory to ask for: what the tile needs, and enough that one more block cannot
+// fit. Blocks that start early go wherever there is room, and would otherwise crowd some
+// multiprocessors and leave others idle.
+int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy);
+
 Occupancy occupancy(const Platform& platform, const TileShape& tile);
 
 }  // namespace thrud::platform

@@ -36,8 +36,13 @@ struct alignas(8) Anchor {
     return (score - other.score) + (shift - other.shift);
   }
 
-  [[nodiscard]] THRUD_DEVICE Anchor or_heavier(const Anchor& other) const {
-    return other.over(*this) > 0 ? other : *this;
+  // The same for either order of the two. Without value scales, only the scores count.
+  template <bool kScaled>
+  THRUD_DEVICE static Anchor heavier(const Anchor& a, const Anchor& b) {
+    if constexpr (!kScaled) return {fmaxf(a.score, b.score), 0};
+    const float lead = b.over(a);
+    const bool second = (lead == 0 ? b.score - a.score : lead) > 0;
+    return {second ? b.score : a.score, second ? b.shift : a.shift};
   }
 
   [[nodiscard]] THRUD_DEVICE Anchor shuffled(int distance) const {

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kMergeThreads, kMergeBlocksPerSm)
                  const __grid_constant__ Partials partials) {
   ptx::take_turn();
   const Piece piece = partials.first_pieces[blockIdx.x];
-  if (piece.index > 0) merge_share<2>(problem, piece, partials, piece.index - 1, piece.count - 1);
+  if (piece.index > 0) merge_share(problem, piece, partials, piece.index - 1, piece.count - 1);
 }
 
 // Batch-invariant pieces follow from the request: blockIdx.x is a request and KV head.
@@ -38,13 +38,14 @@ __global__ void __launch_bounds__(kMergeThreads, 2)
   // The tile kernel waited for the lengths before it let this one start.
   ptx::let_successor_start();
   const int heads = problem.cache.kv_heads;
-  const RequestWork work = plan_request(problem, schedule, ptx::block_index() / heads);
+  const RequestWork work =
+      plan_request(problem, schedule, load_request(problem, ptx::block_index() / heads));
   const int first_item = ptx::block_index() % heads * work.row_tiles;
   ptx::wait_for_predecessor();
   if (work.cuts == 1) return;
   for (int item = first_item; item < first_item + work.row_tiles; ++item) {
-    merge_share<2>(problem, invariant_piece(problem, schedule, work, item, 0), partials,
-                   static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y));
+    merge_share(problem, invariant_piece(problem, schedule, work, item, 0), partials,
+                static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y));
   }
 }
 
@@ -71,13 +72,14 @@ void attend_tiles(const AttentionProblem& problem, const TileLaunch& tile, void*
   const Partials partials = divide_workspace(problem, schedule, workspace, counters);
   kernels_for(problem.cache).tiles(problem, tile, partials, queue);
   if (partials.counters != nullptr || problem.requests == 0) return;
+  const int threads = schedule.row_tile <= 16 ? kMergeThreads / 2 : kMergeThreads;
   if (problem.batch_invariant) {
     const int items = problem.requests * problem.cache.kv_heads;
-    const int shares = greater(2 * queue.sm_count / items, 1);
-    launch<merge_invariant_pieces>(queue, {dim3(items, shares), kMergeThreads}, problem, schedule,
+    const int shares = greater(4 * queue.sm_count / items, 1);
+    launch<merge_invariant_pieces>(queue, {dim3(items, shares), threads}, problem, schedule,
                                    partials);
   } else {
-    launch<merge_pieces>(queue, {dim3(schedule.workers), kMergeThreads}, problem, partials);
+    launch<merge_pieces>(queue, {dim3(schedule.workers), threads}, problem, partials);
   }
 }
 

@@ -33,16 +33,24 @@ struct MmaSync {
   THRUD_DEVICE static void drain() {}
   THRUD_DEVICE static void pin(Accumulator& /*d*/) {}
 
-  // d[i] += a[i] b.
+  THRUD_DEVICE static SharedAddress operand(SharedAddress start) { return start; }
+
+  // d[i] = a[i] x the 16 rows of b at `step`, plus d[i] if `add`.
   template <int kCount>
-  THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, SharedAddress b) {
+  THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, SharedAddress b, int step,
+                                    bool add) {
+#pragma unroll
+    for (int i = 0; i < kCount * kRows / 2; ++i) {
+      if (!add) d[i / (kRows / 2)][i % (kRows / 2)] = 0;
+    }
+    b += step * Operand<kRows>::kStepBytes;
     constexpr int kAtOnce = lesser(kRows, 16);
     const int lane = ptx::lane_index();
 #pragma unroll
     for (int row = 0; row < kRows; row += kAtOnce) {
       uint32_t x[kAtOnce / 4];
       const int own_row = row + lane % 8 + (kAtOnce == 16 ? lane / 16 * 8 : 0);
-      ptx::load_matrices<false>(x, b + Operand<kRows>::offset(own_row, lane / 8 % 2));
+      ptx::load_matrices<false, kAtOnce / 4>(x, b + Operand<kRows>::offset(own_row, lane / 8 % 2));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
 #pragma unroll
@@ -59,7 +67,7 @@ template <Dtype kType, int kRows>
 struct Wgmma {
   using Accumulator = float[kRows / 2];
 
-  THRUD_DEVICE static void publish_operand() { ptx::publish_to_wgmma(); }
+  THRUD_DEVICE static void publish_operand() { ptx::publish_to_async_proxy(); }
   THRUD_DEVICE static void begin() { ptx::wgmma_begin(); }
   THRUD_DEVICE static void end() {
     ptx::wgmma_commit();
@@ -68,11 +76,22 @@ struct Wgmma {
   THRUD_DEVICE static void drain() { ptx::wgmma_wait<0>(); }
   THRUD_DEVICE static void pin(Accumulator& d) { ptx::pin(d); }
 
+  THRUD_DEVICE static uint64_t operand(SharedAddress start) {
+    return ptx::matrix_descriptor(start, Operand<kRows>::kChunkBytes, 128);
+  }
+
   template <int kCount>
-  THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, SharedAddress b) {
-    const uint64_t operand = ptx::matrix_descriptor(b, Operand<kRows>::kChunkBytes, 128);
+  THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, uint64_t b, int step,
+                                    bool add) {
+    b = ptx::advanced(b, step * Operand<kRows>::kStepBytes);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) ptx::wgmma<kType>(d[i], a[i], operand);
+    for (int i = 0; i < kCount; ++i) {
+      if (add) {
+        ptx::wgmma<kType, true>(d[i], a[i], b);
+      } else {
+        ptx::wgmma<kType, false>(d[i], a[i], b);
+      }
+    }
   }
 };
 

@@ -20,9 +20,6 @@ namespace thrud::cuda {
 inline constexpr int kChunkThreads = (kChunkReaders + 1) * kBlockThreads;
 inline constexpr int kReaderRows = kChunkRows / kChunkReaders;
 
-// A swizzled tile. The swizzle follows address bits, so the slots must lie on multiples of this.
-inline constexpr int kSwizzleBytes = 1024;
-
 template <Format kFormat, int kDim>
 struct ChunkShared {
   ChunkRing<kFormat, kDim> ring;
@@ -83,80 +80,102 @@ class ChunkReader {
 
   // From registers q costs no shared-memory bandwidth, which is the scarce thing here.
   static constexpr bool kHoldsQueries = kDim <= 128;
-  static constexpr int kBothReaders = kChunkReaders + 1;  // A barrier; each has its own too.
+
+  // Barriers: one for both readers, and for each its own and its turn.
+  static constexpr int kBothReaders = 1;
+  static constexpr int kFirstOwn = 2;
+  static constexpr int kFirstTurn = kFirstOwn + kChunkReaders;
+  static constexpr int kReaderThreads = kChunkReaders * kBlockThreads;
 
   THRUD_DEVICE static int warp_row() { return (ptx::warp_index() - kBlockWarps) * 16; }
 
   [[nodiscard]] THRUD_DEVICE SharedAddress queries() const {
-    return ptx::shared_address(memory_) + reader_ * kQueryBytes;
+    return start_ + reader_ * kQueryBytes;
   }
 
   [[nodiscard]] THRUD_DEVICE SharedAddress slot(uint32_t step) const {
-    return ptx::shared_address(memory_) + kChunkReaders * kQueryBytes +
-           Ring::slot_of(step) * Ring::kSlotBytes;
+    return start_ + kChunkReaders * kQueryBytes + Ring::slot_of(step) * Ring::kSlotBytes;
   }
 
-  // The tensor cores serve one reader while the other is in its softmax.
+  // The readers take turns, so that the tensor cores serve one while the other is in its softmax.
   THRUD_DEVICE void attend(Softmax& softmax) {
     Ring& ring = shared_.ring;
-    const Range tiles = shared_.piece.tiles;
-    for (uint32_t tile = 0; tile < static_cast<uint32_t>(tiles.size()); ++tile) {
-      const int position = (tiles.begin + static_cast<int>(tile)) * kTileTokens;
-      Scores scores;
-      multiply_keys(scores, 2 * tile);
+    const auto tiles = static_cast<uint32_t>(shared_.piece.tiles.size());
+    if (tiles == 0) return;
+    if (reader_ == 1) pass_turn();
+    Scores scores;
+    wait_for(0);
+    ptx::wgmma_begin();
+    multiply_keys(scores, 0);
+    ptx::wgmma_wait<0>();
+    for (uint32_t tile = 0; tile < tiles; ++tile) {
+      ptx::pin(scores);
       ring.release(2 * tile);
-
       softmax.scale(scores, shared_.maps + warp_row(), ring.key_scales[Ring::slot_of(tile)],
                     problem_.softcap);
-      if (shared_.view.needs_mask(position, kTileTokens)) {
+      const int position = (shared_.piece.tiles.begin + static_cast<int>(tile)) * kTileTokens;
+      if (needs_mask(shared_.view.by_all, position, kTileTokens)) {
         softmax.mask(scores, position, shared_.seen + warp_row());
       }
       Weights weights;
       softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], weights);
+
+      // The last tile multiplies its keys again for nothing: a branch would serialise the wgmmas.
+      const uint32_t next_keys = 2 * lesser(tile + 1, tiles - 1);
+      wait_for(greater(next_keys, 2 * tile + 1));
+      ptx::sync_threads(kFirstTurn + reader_, kReaderThreads);
+      ptx::pin(output_);
+      ptx::wgmma_begin();
       multiply_values(weights, 2 * tile + 1);
+      multiply_keys(scores, next_keys);
+      if (reader_ == 0 || tile + 1 < tiles) pass_turn();
+      ptx::wgmma_wait<1>();
       ring.release(2 * tile + 1);
+      ptx::wgmma_wait<0>();
+      ptx::pin(output_);
     }
   }
+
+  THRUD_DEVICE void pass_turn() const { ptx::arrive_at(kFirstTurn + 1 - reader_, kReaderThreads); }
 
   THRUD_DEVICE void prepare_rows() {
     Piece own = shared_.piece;
     own.first_row += reader_ * kReaderRows;
     own.rows -= reader_ * kReaderRows;
-    Queries<Pages, kDim, kReaderRows, kBlockThreads>(problem_, own)
-        .store(queries(), shared_.maps + reader_ * kReaderRows);
+    Queries<Pages, kDim, kReaderRows, kBlockThreads> rows(problem_, own);
+    rows.locate();
+    rows.start_loads();
+    rows.store(queries(), shared_.maps + reader_ * kReaderRows);
     if (const int row = ptx::thread_index() % kBlockThreads; row < kReaderRows) {
       const int token = place_of(problem_, own, lesser(row, own.rows - 1)).token;
       shared_.seen[reader_ * kReaderRows + row] = reach(problem_, own.request, token, token);
     }
-    ptx::publish_to_wgmma();
-    ptx::sync_threads(1 + reader_, kBlockThreads);
+    ptx::publish_to_async_proxy();
+    ptx::sync_threads(kFirstOwn + reader_, kBlockThreads);
     if constexpr (kHoldsQueries) {
       const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
 #pragma unroll
       for (int i = 0; i < kDim / 16; ++i) {
-        ptx::load_matrices<false>(held_queries_[i].x,
-                                  queries() + Query::offset(row, 2 * i + ptx::lane_index() / 16));
+        ptx::load_matrices<false, 4>(
+            held_queries_[i].x, queries() + Query::offset(row, 2 * i + ptx::lane_index() / 16));
       }
     }
   }
 
+  // Steps are filled in order, so this stands for the earlier ones too.
   THRUD_DEVICE void wait_for(uint32_t step) {
     shared_.ring.wait_filled(step);
     // A thread that only starts a copy cannot publish it.
-    if constexpr (ChunkFiller<kFormat, kDim>::kDirect) ptx::publish_to_wgmma();
+    if constexpr (ChunkFiller<kFormat, kDim>::kDirect) ptx::publish_to_async_proxy();
   }
 
   THRUD_DEVICE void multiply_keys(Scores& scores, uint32_t step) {
-    wait_for(step);
     const uint64_t keys = ptx::swizzled_descriptor(slot(step), 16, Ring::kBlockBytes / 2);
-    const uint64_t rows = ptx::matrix_descriptor(queries(), Query::kChunkBytes, 128);
-    ptx::wgmma_begin();
+    const uint64_t rows = ptx::matrix_descriptor(ptx::here(queries()), Query::kChunkBytes, 128);
     multiply_channels<false>(scores, rows, keys, 0);
 #pragma unroll
     for (int i = 1; i < kDim / 16; ++i) multiply_channels<true>(scores, rows, keys, i);
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(scores);
   }
 
   // Channels 16i to 16i + 15.
@@ -171,26 +190,21 @@ class ChunkReader {
   }
 
   THRUD_DEVICE void multiply_values(const Weights& weights, uint32_t step) {
-    wait_for(step);
     const uint64_t values =
         ptx::swizzled_descriptor(slot(step), kSwizzleBytes, Ring::kBlockBytes / 2);
-    ptx::pin(output_);
-    ptx::wgmma_begin();
 #pragma unroll
     for (int i = 0; i < kTileTokens / 16; ++i) {
       ptx::wgmma<Pages::kType, true, true>(output_, weights[i],
                                            ptx::advanced(values, i * Ring::kBlockBytes));
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(output_);
   }
 
   // A warp's rows pass through shared memory, so that they leave in whole lines.
   THRUD_DEVICE void write(const Softmax& softmax) {
-    ptx::sync_threads(kBothReaders, kChunkReaders * kBlockThreads);
+    ptx::sync_threads(kBothReaders, kReaderThreads);
     const Piece& piece = shared_.piece;
-    const bool broken = piece.request.broken || shared_.ring.met_bad_page != 0;
+    const bool broken = piece.request.broken || shared_.ring.bad_pages.any();
     const float unit = Pages::kUnit * problem_.cache.values.scale(piece.head);
     float* rows = reinterpret_cast<float*>(memory_) + warp_row() * kOutputPitch;
 #pragma unroll
@@ -224,8 +238,8 @@ class ChunkReader {
   const AttentionProblem& problem_;
   ChunkShared<kFormat, kDim>& shared_;
   uint8_t* memory_;
-  // The shuffle shows the compiler that it is the same in every lane, which saves registers.
-  int reader_ = __shfl_sync(ptx::kAllLanes, ptx::thread_index() / kBlockThreads - 1, 0);
+  int reader_ = ptx::uniform(ptx::thread_index() / kBlockThreads - 1);
+  SharedAddress start_ = ptx::uniform(ptx::shared_address(memory_));
   Fragment held_queries_[kHoldsQueries ? kDim / 16 : 1];
   float output_[kDim / 2] = {};
 };

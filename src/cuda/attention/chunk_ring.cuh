@@ -9,6 +9,9 @@ namespace thrud::cuda {
 
 inline constexpr int kChunkReaders = 2;  // Warpgroups, beside the one that fills the ring.
 
+// A swizzled tile. The swizzle follows address bits, so the slots must lie on multiples of this.
+inline constexpr int kSwizzleBytes = 1024;
+
 // Step 2t is the keys of a piece's tile t, and step 2t + 1 its values. A slot has PlainRows'
 // layout.
 template <Format kFormat, int kDim>
@@ -20,20 +23,21 @@ struct ChunkRing {
 
   ptx::PhaseBarrier filled[kSlots];
   ptx::PhaseBarrier emptied[kSlots];
+  StageBarriers<kSlots / 2> landed;
 
   // For twice the tiles that the slots hold, since a tile's scales outlive its keys.
   static constexpr int kScales = format_info(kFormat).packed ? kTileTokens : 1;
   alignas(8) float key_scales[kSlots][kScales];
   alignas(8) float value_scales[kSlots][kScales];
 
-  int met_bad_page;
+  BadPages bad_pages;
 
   THRUD_DEVICE void init() {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(kBlockThreads);
       emptied[slot].init(kChunkReaders * kBlockWarps);
     }
-    met_bad_page = 0;
+    bad_pages = {};
   }
 
   THRUD_DEVICE static uint32_t slot_of(uint32_t step) { return step % kSlots; }
@@ -58,7 +62,7 @@ class ChunkFiller {
 
   static constexpr bool kDirect = Pages::kSixteenBit;
   static constexpr int kBlockPitch = TileShape{kFormat, kDim, 0}.block_pitch();
-  static constexpr int kStages = kDirect ? Ring::kSlots : Ring::kSlots / 2;
+  static constexpr int kStages = Ring::kSlots / 2;
   static constexpr int kStagingBytes = kDirect ? 0 : kStages * kBlockWarps * kBlockPitch;
 
   // The stages follow the slots.
@@ -68,15 +72,16 @@ class ChunkFiller {
         view_(view),
         ring_(ring),
         slots_(slots),
-        pipeline_(problem, piece, view, view,
-                  {slots + (kDirect ? 0 : Ring::kBytes), kStages, false}) {}
+        pipeline_({problem, piece, view, ring.bad_pages}, ring.landed,
+                  {slots + Ring::kBytes, kStages, false}) {}
 
   THRUD_DEVICE void run() {
-    if constexpr (!kDirect) pipeline_.fill();
     const auto steps = static_cast<uint32_t>(2 * piece_.tiles.size());
+    if (steps == 0) return;
+    pipeline_.pages().restart(view_);
+    if constexpr (!kDirect) pipeline_.fill();
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; ++step) {
-      if (pipeline_.met_bad_page()) atomicOr(&ring_.met_bad_page, 1);
       const int tile = piece_.tiles.begin + static_cast<int>(step / 2);
       const int position = tile * kTileTokens + ptx::warp_index() * kBlockTokens;
       const SharedAddress block =
@@ -110,7 +115,7 @@ class ChunkFiller {
 
   THRUD_DEVICE void copy(uint32_t step, int position, SharedAddress block) {
     ring_.wait_emptied(step);
-    pipeline_.release();
+    pipeline_.pages().copy_next(block, nullptr, false);
     ptx::PhaseBarrier& filled = ring_.filled[Ring::slot_of(step)];
     if (has_unseen_values(step, position)) {
       ptx::wait_for_all_copies();
@@ -119,18 +124,21 @@ class ChunkFiller {
     } else {
       filled.arrive_after_copies();
     }
+    pipeline_.pages().keep_ahead();
   }
 
   THRUD_DEVICE void unpack(uint32_t step, int position, SharedAddress block) {
-    const SharedAddress stored = Stream::own_block(pipeline_.wait());
+    const SharedAddress stored = pipeline_.own_block(pipeline_.wait());
+    const SharedAddress row = block + Unpacked::matrix_row(0);
     ring_.wait_emptied(step);
 #pragma unroll
     for (int slice = 0; slice < kDim / kGroupChannels; ++slice) {
+      const auto words = Pages::template fetch<false, 4>(stored, slice);
       Fragment fragments[4];
-      Pages::template load<false>(fragments, stored, slice);
+      Pages::template widen<false>(fragments, words);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        ptx::store_matrices(block + Unpacked::matrix_row(8 * slice + 2 * i), fragments[i].x);
+        ptx::store_matrices((row ^ i * 2 * kCopyBytes) + slice * kSwizzleBytes, fragments[i].x);
       }
     }
     if constexpr (Pages::kPacked) {
@@ -144,7 +152,7 @@ class ChunkFiller {
     } else if (has_unseen_values(step, position)) {
       clear_unseen(position, block);
     }
-    ptx::publish_to_wgmma();
+    ptx::publish_to_async_proxy();
     ring_.filled[Ring::slot_of(step)].arrive();
     __syncwarp();
     pipeline_.release();

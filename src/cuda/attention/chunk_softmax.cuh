@@ -97,26 +97,23 @@ class ChunkSoftmax {
   template <int kSize>
   THRUD_DEVICE void move_anchors(const Scores& scores, float (&output)[kSize],
                                  const float* value_scales) {
+    const auto heavier = [](const Anchor& a, const Anchor& b) {
+      return Anchor::heavier<Codec::kPacked>(a, b);
+    };
     Anchor best[2] = {{-INFINITY, 0}, {-INFINITY, 0}};
 #pragma unroll
     for (int i = 0; i < kTileTokens / 2; ++i) {
       Anchor& own = best[row_of(i)];
-      if constexpr (Codec::kPacked) {
-        own = own.or_heavier({scores[i], log_value_scale(for_token(value_scales, i))});
-      } else {
-        own.score = fmaxf(own.score, scores[i]);
-      }
+      own = heavier(own,
+                    {scores[i], Codec::kPacked ? log_value_scale(for_token(value_scales, i)) : 0});
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      best[row] = best[row].or_heavier(best[row].shuffled(1));
-      best[row] = best[row].or_heavier(best[row].shuffled(2));
-      // Lanes can disagree about a tie, so all four take the first one's.
-      const Anchor agreed{__shfl_sync(ptx::kAllLanes, best[row].score, 0, 4),
-                          __shfl_sync(ptx::kAllLanes, best[row].shift, 0, 4)};
+      best[row] = heavier(best[row], best[row].shuffled(1));
+      best[row] = heavier(best[row], best[row].shuffled(2));
       // A lower limit than the one that brought us here, so that the next tile does not do so
       // again.
-      const float factor = anchors_[row].follow(agreed, kLift + 2);
+      const float factor = anchors_[row].follow(best[row], kLift + 2);
       sums_[row] *= factor;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {

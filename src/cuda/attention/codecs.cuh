@@ -4,7 +4,8 @@
 //   kType          what the MMA multiplies in
 //   kUnit          what an operand must be multiplied by to give the stored number
 //   copy           one warp copies a block's keys or values
-//   load           a slice of the channels, 16 to a fragment: as tokens x channels, or transposed
+//   fetch          reads a slice of a block, 16 channels for each fragment that it will make
+//   widen          makes those fragments: tokens x channels, or transposed
 //   pair_in_word   which pair of 16 channels each pair of a fragment's columns is; q must match
 //   value_channel  which of 16 channels each row of a transposed fragment is
 #pragma once
@@ -20,6 +21,11 @@ using ptx::SharedAddress;
 
 inline constexpr int kGroupChannels = 64;
 inline constexpr int kCopyBytes = 16;
+
+template <int kSize>
+struct Words {
+  uint32_t x[kSize];
+};
 
 struct NaturalOrder {
   THRUD_DEVICE static constexpr int pair_in_word(int word) { return word; }
@@ -50,6 +56,19 @@ struct PlainRows {
   // The lane's row for an ldmatrix of chunks `chunk` and `chunk + 1`.
   THRUD_DEVICE static int matrix_row(int chunk) {
     return offset(ptx::lane_index() % kBlockTokens, chunk + ptx::lane_index() / kBlockTokens);
+  }
+
+  // For each of the slice's chunks, the early tokens and then the late ones.
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static Words<2 * kCount> fetch_chunks(SharedAddress block, int slice) {
+    constexpr int kAtOnce = lesser(kCount, 2);
+    Words<2 * kCount> words;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kAtOnce) {
+      ptx::load_matrices<kTransposed, 2 * kAtOnce>(words.x + 2 * i,
+                                                   block + matrix_row(slice * kCount + i));
+    }
+    return words;
   }
 
   THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* from, const CacheSide& side,
@@ -90,13 +109,19 @@ struct SixteenBitCodec : PlainRows<2 * kDim>, NaturalOrder {
   static constexpr float kUnit = 1;
   static constexpr bool kSixteenBit = true;
 
+  template <int kCount>
+  using Stored = Words<4 * kCount>;
+
   template <bool kTransposed, int kCount>
-  THRUD_DEVICE static void load(Fragment (&a)[kCount], SharedAddress block, int slice) {
+  THRUD_DEVICE static Stored<kCount> fetch(SharedAddress block, int slice) {
+    return PlainRows<2 * kDim>::template fetch_chunks<kTransposed, 2 * kCount>(block, slice);
+  }
+
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static void widen(Fragment (&a)[kCount], const Stored<kCount>& stored) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      uint32_t x[4];
-      ptx::load_matrices<kTransposed>(
-          x, block + PlainRows<2 * kDim>::matrix_row(2 * (slice * kCount + i)));
+      const uint32_t* x = stored.x + 4 * i;
       a[i] = from_quarters<kTransposed>(x[0], x[1], x[2], x[3]);
     }
   }
@@ -115,7 +140,7 @@ struct Fp8Codec : PlainRows<kDim> {
 
   // Bytes 0 and 1 of x, or 2 and 3 if kHigh. Transposed: bytes 0 and 2, or 1 and 3.
   template <bool kTransposed, bool kHigh>
-  THRUD_DEVICE static uint32_t widen(uint32_t x) {
+  THRUD_DEVICE static uint32_t two(uint32_t x) {
     if constexpr (ptx::kHasFp8Convert) {
       if constexpr (kTransposed) x = __byte_perm(x, 0, 0x3120);
       return ptx::fp16_from_e4m3(static_cast<uint16_t>(kHigh ? x >> 16 : x));
@@ -127,19 +152,22 @@ struct Fp8Codec : PlainRows<kDim> {
     }
   }
 
+  template <int kCount>
+  using Stored = Words<2 * kCount>;
+
   template <bool kTransposed, int kCount>
-  THRUD_DEVICE static void load(Fragment (&a)[kCount], SharedAddress block, int slice) {
-    constexpr int kAtOnce = lesser(kCount, 2);
+  THRUD_DEVICE static Stored<kCount> fetch(SharedAddress block, int slice) {
+    return PlainRows<kDim>::template fetch_chunks<kTransposed, kCount>(block, slice);
+  }
+
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static void widen(Fragment (&a)[kCount], const Stored<kCount>& stored) {
 #pragma unroll
-    for (int i = 0; i < kCount; i += kAtOnce) {
-      uint32_t x[2 * kAtOnce];
-      ptx::load_matrices<kTransposed>(x, block + PlainRows<kDim>::matrix_row(slice * kCount + i));
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        a[i + j] = from_quarters<kTransposed>(
-            widen<kTransposed, false>(x[2 * j]), widen<kTransposed, false>(x[2 * j + 1]),
-            widen<kTransposed, true>(x[2 * j]), widen<kTransposed, true>(x[2 * j + 1]));
-      }
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t* x = stored.x + 2 * i;
+      a[i] =
+          from_quarters<kTransposed>(two<kTransposed, false>(x[0]), two<kTransposed, false>(x[1]),
+                                     two<kTransposed, true>(x[0]), two<kTransposed, true>(x[1]));
     }
   }
 };
@@ -151,8 +179,9 @@ struct Fp6Codec : NaturalOrder {
   static constexpr float kUnit = 16384;
   static constexpr bool kSixteenBit = false;
   static constexpr bool kPacked = true;
-  static constexpr int kCodeBytes = block_layout(Format::kFp6, kDim).key_bytes;
-  static constexpr int kScaleBytes = block_layout(Format::kFp6, kDim).scale_bytes;
+  static constexpr BlockLayout kBlock = block_layout(Format::kFp6, kDim);
+  static constexpr int kCodeBytes = kBlock.key_bytes;
+  static constexpr int kScaleBytes = kBlock.scale_bytes;
 
   // The scales travel with the keys.
   THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* from, const CacheSide& /*side*/,
@@ -168,52 +197,54 @@ struct Fp6Codec : NaturalOrder {
     }
   }
 
-  THRUD_DEVICE static void prefetch(const uint8_t* from, const CacheSide& /*side*/) {
-    const int at = ptx::lane_index() * 128;
-    if (at < kCodeBytes + 128) ptx::prefetch_line(from + lesser(at, kCodeBytes - 1));
-  }
-
   // x is the key's scale and y the value's.
   THRUD_DEVICE static float2 scales(SharedAddress key_block, int token) {
     return ptx::unpack(Dtype::kBf16, ptx::load_shared(key_block + kCodeBytes + 4 * token));
   }
 
   // Field j of two words, as fp16: the sign goes to bit 15, and the magnitude to bits 11 to 7.
-  THRUD_DEVICE static uint32_t widen(uint32_t nibbles, uint32_t pairs, int j) {
+  THRUD_DEVICE static uint32_t field(uint32_t nibbles, uint32_t pairs, int j) {
     const uint32_t placed = j % 4 == 3 ? nibbles >> 4 : nibbles << (8 - 4 * (j % 4));
     return ptx::masked_or(placed, 0x0F000F00, pairs << j & 0x80808080);
   }
 
+  // Two words of the third chunk and two or four of nibbles, each early tokens and then late ones.
+  template <int kCount>
+  using Stored = Words<kCount == 4 ? 6 : 4>;
+
   template <bool kTransposed, int kCount>
-  THRUD_DEVICE static void load(Fragment (&a)[kCount], SharedAddress block, int slice) {
+  THRUD_DEVICE static Stored<kCount> fetch(SharedAddress block, int slice) {
     const int lane = ptx::lane_index();
-    const int first_field = slice % (4 / kCount) * 2 * kCount;
     const SharedAddress rows =
         block + slice / (4 / kCount) * fp6::kGroupBytes + lane % kBlockTokens * fp6::kChunkRowBytes;
-
-    // Each is for the early tokens, then the late ones.
-    uint32_t nibbles[4];
-    uint32_t pairs[2];
+    Stored<kCount> stored;
     if constexpr (kCount == 4) {
-      ptx::load_matrices<kTransposed>(nibbles, rows + lane / kBlockTokens * fp6::kChunkBytes);
-      ptx::load_matrices<kTransposed>(pairs, rows + 2 * fp6::kChunkBytes);
+      ptx::load_matrices<kTransposed, 2>(stored.x, rows + 2 * fp6::kChunkBytes);
+      ptx::load_matrices<kTransposed, 4>(stored.x + 2,
+                                         rows + lane / kBlockTokens * fp6::kChunkBytes);
     } else {
-      // Part of a group: one nibble chunk and the third, shifted so that the part is field 0.
-      const int chunk = lane < kBlockTokens ? first_field / 4 : 2;
-      ptx::load_matrices<kTransposed>(nibbles, rows + chunk * fp6::kChunkBytes);
+      // Part of a group, shifted so that the part begins at field 0.
+      const int first_field = slice % (4 / kCount) * 2 * kCount;
+      const int chunk = lane < kBlockTokens ? 2 : first_field / 4;
+      ptx::load_matrices<kTransposed, 4>(stored.x, rows + chunk * fp6::kChunkBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        pairs[half] = nibbles[2 + half] << first_field;
-        if constexpr (kCount == 1) nibbles[half] >>= 4 * (first_field % 4);
+        stored.x[half] <<= first_field;
+        if constexpr (kCount == 1) stored.x[2 + half] >>= 4 * (first_field % 4);
       }
     }
+    return stored;
+  }
+
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static void widen(Fragment (&a)[kCount], const Stored<kCount>& stored) {
+    const auto at = [&](int half, int j) {
+      return field(stored.x[2 + j / 4 * 2 + half], stored.x[half], j);
+    };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const auto field = [&](int half, int j) {
-        return widen(nibbles[j / 4 * 2 + half], pairs[half], j);
-      };
-      a[i] = from_quarters<kTransposed>(field(0, 2 * i), field(1, 2 * i), field(0, 2 * i + 1),
-                                        field(1, 2 * i + 1));
+      a[i] = from_quarters<kTransposed>(at(0, 2 * i), at(1, 2 * i), at(0, 2 * i + 1),
+                                        at(1, 2 * i + 1));
     }
   }
 };

@@ -6,7 +6,8 @@
 
 namespace thrud::cuda {
 
-template <Format kFormat, int kDim>
+// Tries the row tiles from kIndex on.
+template <Format kFormat, int kDim, size_t kIndex = 0>
 void launch_tiles(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
                   const Queue& queue);
 

@@ -42,32 +42,40 @@ THRUD_DEVICE float4 scaled(float4 x, float factor) {
 // be aligned only to its elements.
 template <int kCount, int kStep>
 THRUD_DEVICE void store_quads(uint8_t* row, Dtype dtype, int channel, const float4 (&x)[kCount]) {
-  if (dtype == Dtype::kFp32 && reinterpret_cast<uintptr_t>(row) % sizeof(float4) == 0) {
-    auto* to = reinterpret_cast<float4*>(row + 4 * channel);
+  const auto address = reinterpret_cast<uintptr_t>(row);
+  if (dtype == Dtype::kFp32) {
+    float* to = reinterpret_cast<float*>(row) + channel;
+    if (address % sizeof(float4) == 0) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) to[i * kStep / 4] = x[i];
-  } else if (dtype != Dtype::kFp32 && reinterpret_cast<uintptr_t>(row) % sizeof(uint2) == 0) {
-    auto* to = reinterpret_cast<uint2*>(row + 2 * channel);
+      for (int i = 0; i < kCount; ++i) *reinterpret_cast<float4*>(to + i * kStep) = x[i];
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      to[i * kStep / 4] = {ptx::pack(dtype, x[i].x, x[i].y), ptx::pack(dtype, x[i].z, x[i].w)};
+      to[i * kStep] = x[i].x;
+      to[i * kStep + 1] = x[i].y;
+      to[i * kStep + 2] = x[i].z;
+      to[i * kStep + 3] = x[i].w;
     }
-  } else {
-    const auto store = [&](int index, float value) {
-      if (dtype == Dtype::kFp32) {
-        reinterpret_cast<float*>(row)[index] = value;
-      } else {
-        reinterpret_cast<uint16_t*>(row)[index] = static_cast<uint16_t>(ptx::pack(dtype, value, 0));
-      }
-    };
+    return;
+  }
+  uint16_t* to = reinterpret_cast<uint16_t*>(row) + channel;
+  uint2 pairs[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int first = channel + i * kStep;
-      store(first, x[i].x);
-      store(first + 1, x[i].y);
-      store(first + 2, x[i].z);
-      store(first + 3, x[i].w);
-    }
+  for (int i = 0; i < kCount; ++i) {
+    pairs[i] = {ptx::pack(dtype, x[i].x, x[i].y), ptx::pack(dtype, x[i].z, x[i].w)};
+  }
+  if (address % sizeof(uint2) == 0) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) *reinterpret_cast<uint2*>(to + i * kStep) = pairs[i];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    to[i * kStep] = static_cast<uint16_t>(pairs[i].x);
+    to[i * kStep + 1] = static_cast<uint16_t>(pairs[i].x >> 16);
+    to[i * kStep + 2] = static_cast<uint16_t>(pairs[i].y);
+    to[i * kStep + 3] = static_cast<uint16_t>(pairs[i].y >> 16);
   }
 }
 
@@ -92,8 +100,7 @@ THRUD_DEVICE void clear_unowned_rows(const AttentionProblem& problem) {
   const int blocks = ceil_div(static_cast<int>(gridDim.x), 4);
   const int block = static_cast<int>(gridDim.x) - 1 - ptx::block_index();
   if (block >= blocks) return;
-  const int begin = first_token_of(problem, 0);
-  const Range owned{begin, greater(first_token_of(problem, problem.requests), begin)};
+  const Range owned = owned_tokens(problem);
   const int warps = static_cast<int>(blockDim.x) / ptx::kWarpSize;
   const int heads = problem.q.heads;
 #pragma unroll 1

@@ -14,112 +14,130 @@ struct Partials {
   int32_t* counters;  // Null if a second launch merges.
 };
 
-// A weighted mean of four channels, not yet divided.
+// A weighted mean of kQuads groups of four channels of one row, not yet divided.
+template <int kQuads>
 struct Blend {
   Denominator total = Denominator::empty();
-  float4 sum{};
+  float4 sums[kQuads] = {};
 
   THRUD_DEVICE void raise_top(float top) {
     const float factor = ptx::exp2_fast(total.top - top);
     total = {top, total.sum * factor};
-    sum = scaled(sum, factor);
+#pragma unroll
+    for (float4& sum : sums) sum = scaled(sum, factor);
   }
 
   template <int kCount>
-  THRUD_DEVICE void add(const Denominator (&parts)[kCount], const float4 (&outputs)[kCount]) {
+  THRUD_DEVICE void add(const Denominator (&parts)[kCount],
+                        const float4 (&outputs)[kCount][kQuads]) {
     float top = total.top;
 #pragma unroll
     for (const Denominator& part : parts) top = fmaxf(top, part.top);
     raise_top(top);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float weight = parts[i].against(top);
-      total.sum = __fadd_rn(total.sum, weight);
-      sum = {fmaf(weight, outputs[i].x, sum.x), fmaf(weight, outputs[i].y, sum.y),
-             fmaf(weight, outputs[i].z, sum.z), fmaf(weight, outputs[i].w, sum.w)};
+    for (int piece = 0; piece < kCount; ++piece) {
+      const float weight = parts[piece].against(top);
+      total.sum += weight;
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        const float4& x = outputs[piece][i];
+        sums[i] = {fmaf(weight, x.x, sums[i].x), fmaf(weight, x.y, sums[i].y),
+                   fmaf(weight, x.z, sums[i].z), fmaf(weight, x.w, sums[i].w)};
+      }
     }
   }
 
   // Joins the blends of lanes that are `nearest` or a multiple of it apart.
   THRUD_DEVICE void join_lanes(int nearest) {
+    static_assert(kQuads == 1);
     float top = total.top;
-    for (int distance = nearest; distance < ptx::kWarpSize; distance *= 2) {
-      top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, distance));
+#pragma unroll
+    for (int distance = 2; distance < ptx::kWarpSize; distance *= 2) {
+      top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, distance >= nearest ? distance : 0));
     }
     raise_top(top);
-    for (int distance = nearest; distance < ptx::kWarpSize; distance *= 2) {
+#pragma unroll
+    for (int distance = 2; distance < ptx::kWarpSize; distance *= 2) {
+      const float counts = distance >= nearest ? 1 : 0;
+      const int partner = distance >= nearest ? distance : 0;
       const auto join = [&](float& x) {
-        x = __fadd_rn(x, __shfl_xor_sync(ptx::kAllLanes, x, distance));
+        x = fmaf(counts, __shfl_xor_sync(ptx::kAllLanes, x, partner), x);
       };
       join(total.sum);
-      join(sum.x);
-      join(sum.y);
-      join(sum.z);
-      join(sum.w);
+      join(sums[0].x);
+      join(sums[0].y);
+      join(sums[0].z);
+      join(sums[0].w);
     }
   }
 };
 
 // The block merges one of `shares` equal parts of an item's output.
 //
-// This is all latency, so every load should be in flight at once: a thread takes kQuads groups of
-// four channels from kBatch pieces at a time, and an item of many pieces has several lanes to a
-// group. The order of additions follows from the number of pieces alone.
-template <int kQuads>
-THRUD_DEVICE void merge_share(const AttentionProblem& problem, const Piece& item,
-                              const Partials& partials, int share, int shares) {
-  constexpr int kBatch = 4;
-  int log_ways = 0;
-  while (log_ways < 4 && kBatch << log_ways < item.count) ++log_ways;
-  const int lanes = ptx::kWarpSize >> log_ways;  // Neighbours, on neighbouring groups.
+// This is all latency, so every load should be in flight at once. A lane takes kQuads groups of
+// four channels from kBatch pieces at a time, and 2^log_ways lanes share the pieces of the same
+// channels.
+template <int kQuads, int kBatch>
+THRUD_DEVICE void merge_share_as(const AttentionProblem& problem, const Piece& item,
+                                 const Partials& partials, int share, int shares, int log_ways) {
+  const int lanes = ptx::kWarpSize >> log_ways;  // Neighbours, on neighbouring channels.
   const int way = ptx::lane_index() >> (5 - log_ways);
-
-  const int log_row_quads = __ffs(problem.q.dim / 4) - 1;
-  const int all = item.rows << log_row_quads;
-  const int each = ceil_div(all / 2, shares) * 2;  // Whole 32-byte sectors.
-  const int end = lesser((share + 1) * each, all);
-  const int step = static_cast<int>(blockDim.x) >> log_ways;
+  const int row_quads = problem.q.dim / 4;
+  const int log_row_jobs = __ffs(row_quads / kQuads) - 1;
+  const int jobs = item.rows << log_row_jobs;
+  const auto each = static_cast<int>(ceil_div<uint32_t>(jobs / 2, shares) * 2);  // Whole sectors.
+  const int end = lesser((share + 1) * each, jobs);
 
 #pragma unroll 1
-  for (int first = share * each + ptx::warp_index() * lanes; first < end; first += kQuads * step) {
-    const auto quad_at = [&](int i) {
-      return first + i * step + (ptx::lane_index() & (lanes - 1));
-    };
-    Blend blends[kQuads];
+  for (int first = share * each + ptx::warp_index() * lanes; first < end;
+       first += static_cast<int>(blockDim.x) >> log_ways) {
+    // Spare lanes repeat others' loads: a load under a condition would wait for the one before it.
+    const int own = first + (ptx::lane_index() & (lanes - 1));
+    const int job = lesser(own, end - 1);
+    const int row = job >> log_row_jobs;
+    const int quad = (job - (row << log_row_jobs)) * kQuads;
+    const auto target = OutputRow::of(problem, item, row);
+    Blend<kQuads> blend;
 #pragma unroll 1
     for (int done = 0; done < item.count; done += kBatch << log_ways) {
-      Denominator parts[kQuads][kBatch];
-      float4 outputs[kQuads][kBatch] = {};
+      Denominator parts[kBatch];
+      float4 outputs[kBatch][kQuads];
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         const int piece = done + (j << log_ways) + way;
-        const int64_t row = item.partial_row(piece);
+        const auto at =
+            static_cast<uint32_t>(item.partial_row(lesser(piece, item.count - 1)) + row);
+        const float2 part = __ldcg(reinterpret_cast<const float2*>(partials.denominators) + at);
+        const float4* from =
+            partials.outputs + quad + uint64_t{at} * static_cast<uint32_t>(row_quads);
 #pragma unroll
-        for (int i = 0; i < kQuads; ++i) {
-          parts[i][j] = Denominator::empty();
-          if (piece >= item.count || quad_at(i) >= end) continue;
-          const float2 part = __ldcg(reinterpret_cast<const float2*>(partials.denominators) + row +
-                                     (quad_at(i) >> log_row_quads));
-          parts[i][j] = {part.x, part.y};
-          outputs[i][j] = __ldcg(partials.outputs + (row << log_row_quads) + quad_at(i));
-        }
+        for (int i = 0; i < kQuads; ++i) outputs[j][i] = __ldcg(from + i);
+        parts[j] = {part.x, part.y};
       }
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) blends[i].add(parts[i], outputs[i]);
+      for (int j = 0; j < kBatch; ++j) {
+        if (done + (j << log_ways) + way >= item.count) parts[j].sum = 0;
+      }
+      blend.add(parts, outputs);
     }
+    if constexpr (kQuads == 1) blend.join_lanes(lanes);
+    if (way != 0 || own >= end) continue;
+    const float kept = target.finish(problem, blend.total, quad == 0);
+    const float factor = kept == 0 ? 0 : __fdividef(kept, blend.total.sum);
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      if (first + i * step >= end) break;
-      Blend& blend = blends[i];
-      blend.join_lanes(lanes);
-      if (way != 0 || quad_at(i) >= end) continue;
-      const int channel = quad_at(i) * 4 & (problem.q.dim - 1);
-      const auto row = OutputRow::of(problem, item, quad_at(i) >> log_row_quads);
-      const float kept = row.finish(problem, blend.total, channel == 0);
-      const float factor = kept == 0 ? 0 : __fdividef(kept, blend.total.sum);
-      store_quads<1, 0>(row.address(problem), problem.out.dtype, channel,
-                        {scaled(blend.sum, factor)});
-    }
+    for (float4& sum : blend.sums) sum = scaled(sum, factor);
+    store_quads<kQuads, 4>(target.address(problem), problem.out.dtype, 4 * quad, blend.sums);
+  }
+}
+
+// The order of additions follows from the number of pieces alone.
+THRUD_DEVICE void merge_share(const AttentionProblem& problem, const Piece& item,
+                              const Partials& partials, int share, int shares) {
+  if (item.count <= 4) {
+    merge_share_as<4, 2>(problem, item, partials, share, shares, 0);
+  } else {
+    const int log_ways = lesser(32 - __clz((item.count - 1) / 8), 4);
+    merge_share_as<1, 8>(problem, item, partials, share, shares, log_ways);
   }
 }
 
@@ -136,7 +154,7 @@ THRUD_DEVICE void merge_if_last(const AttentionProblem& problem, const Piece& pi
     last = atomicInc(counter, others) == others;
     __threadfence();
   }
-  if (__syncthreads_or(last) != 0) merge_share<1>(problem, piece, partials, 0, 1);
+  if (__syncthreads_or(last) != 0) merge_share_as<2, 4>(problem, piece, partials, 0, 1, 0);
 }
 
 }  // namespace thrud::cuda

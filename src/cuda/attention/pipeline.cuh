@@ -5,7 +5,6 @@
 // before release() for those.
 #pragma once
 
-#include "cuda/attention/codecs.cuh"
 #include "cuda/attention/pages.cuh"
 
 namespace thrud::cuda {
@@ -16,70 +15,71 @@ struct Stages {
   bool reads_once;  // No other block is expected to want the same bytes.
 };
 
+template <int kStages>
+using StageBarriers = ptx::PhaseBarrier[kBlockWarps][kStages];
+
 template <class Codec, int kBlockPitch>
 class Pipeline {
  public:
-  static constexpr int kStageBytes = kBlockWarps * kBlockPitch;
-
-  // Starts to look up pages. `shared_view` is a copy of `view` that is not read before release().
-  THRUD_DEVICE Pipeline(const AttentionProblem& problem, const Piece& piece, const View& view,
-                        const View& shared_view, const Stages& stages)
-      : problem_(problem), piece_(piece), view_(shared_view), stages_(stages) {
-    look_up(view);
+  template <int kStages>
+  THRUD_DEVICE Pipeline(const PageWalk<Codec>& pages, StageBarriers<kStages>& barriers,
+                        const Stages& stages)
+      : pages_(pages), stages_(stages), landed_(barriers[warp_]) {
+    if (ptx::lane_index() < kStages) landed_[ptx::lane_index()].init(PageWalk<Codec>::kArrivals);
+    __syncwarp();
   }
 
-  // Apart from the constructor, so that other loads can be issued while the page ids arrive.
+  THRUD_DEVICE PageWalk<Codec>& pages() { return pages_; }
+
+  // Starts a copy into every stage. The walk is at the start of a piece.
   THRUD_DEVICE void fill() {
 #pragma unroll 1
     for (int stage = 0; stage < stages_.count; ++stage) copy_next();
   }
 
-  // The next stage, once this warp's block of it has arrived.
+  // The next stage, once this warp's block of it has landed.
   [[nodiscard]] THRUD_DEVICE SharedAddress wait() const {
-    ptx::wait_for_copies<kMaxStages - 1>(stages_.count - 1);
-    __syncwarp();
+    landed_[stage_].wait(phase_);
     return stages_.first + stage_ * kStageBytes;
   }
 
   // Gives that stage to the next copy.
   THRUD_DEVICE void release() {
     copy_next();
-    if (copies_ % (2 * ptx::kWarpSize) == 0) look_up(view_);
+    pages_.keep_ahead();
   }
 
-  THRUD_DEVICE static SharedAddress own_block(SharedAddress stage) {
-    return stage + ptx::warp_index() * kBlockPitch;
+  // Waits for every copy, so that fill() can start on another piece.
+  THRUD_DEVICE void abandon() const {
+#pragma unroll 1
+    for (int stage = 0; stage < stages_.count; ++stage) {
+      landed_[stage].wait(stage < stage_ ? phase_ ^ 1 : phase_);
+    }
   }
 
-  [[nodiscard]] THRUD_DEVICE bool met_bad_page() const { return pages_.met_bad_page(); }
+  [[nodiscard]] THRUD_DEVICE SharedAddress start() const { return stages_.first; }
+
+  [[nodiscard]] THRUD_DEVICE SharedAddress own_block(SharedAddress stage) const {
+    return stage + warp_ * kBlockPitch;
+  }
 
  private:
-  THRUD_DEVICE void look_up(const View& view) {
-    pages_.look_up(problem_, piece_, {view.by_any.begin, view.by_any.end},
-                   piece_.tiles.begin + copies_ / 2);
-  }
+  static constexpr int kStageBytes = kBlockWarps * kBlockPitch;
 
   THRUD_DEVICE void copy_next() {
-    const auto part = static_cast<Part>(copies_ % 2);
-    const Cache& cache = problem_.cache;
-    const uint8_t* from = pages_.block(cache, copies_ / 2 % ptx::kWarpSize, part);
-    if (from != nullptr) {
-      Codec::copy(own_block(stages_.first + stage_ * kStageBytes), from,
-                  part == Part::kKey ? cache.keys : cache.values, part,
-                  ptx::eviction_policy(stages_.reads_once));
-    }
-    ptx::commit_copies();
-    stage_ = stage_ + 1 == stages_.count ? 0 : stage_ + 1;
-    ++copies_;
+    pages_.copy_next(own_block(stages_.first + stage_ * kStageBytes), landed_ + stage_,
+                     stages_.reads_once);
+    const bool wraps = stage_ + 1 == stages_.count;
+    stage_ = wraps ? 0 : stage_ + 1;
+    phase_ ^= wraps ? 1 : 0;
   }
 
-  const AttentionProblem& problem_;
-  const Piece& piece_;
-  const View& view_;
+  PageWalk<Codec> pages_;
   Stages stages_;
+  int warp_ = ptx::uniform(ptx::warp_index());
+  ptx::PhaseBarrier* landed_;
   int stage_ = 0;
-  uint32_t copies_ = 0;
-  PageWalk<Codec::kPacked> pages_;
+  int phase_ = 1;  // Filling goes once round the ring, which makes it 0.
 };
 
 }  // namespace thrud::cuda

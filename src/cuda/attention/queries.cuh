@@ -17,45 +17,86 @@ struct alignas(8) ScoreMap {
 template <class Codec, int kDim, int kRows, int kThreads>
 class Queries {
  public:
-  // Starts the first loads.
   THRUD_DEVICE Queries(const AttentionProblem& problem, const Piece& piece)
-      : problem_(problem), piece_(piece), next_(load(first_row())) {
+      : problem_(problem), piece_(piece) {}
+
+  // These come in this order, prefetch() being optional. They are apart so that other work can fill
+  // the waits between them.
+  THRUD_DEVICE void locate() { locate(0); }
+
+  THRUD_DEVICE void prefetch() const {
+    if (sources_[0] != nullptr) ptx::prefetch_line(sources_[0] + 2 * Row::first_channel());
     if constexpr (Codec::kPacked) {
-      offset_ = Row::calibration(problem.cache.key_offset, piece.head, 0);
-      gain_ = Row::calibration(problem.cache.key_gain, piece.head, 1);
+      const float* array = own_row() == 0 ? problem_.cache.key_gain : problem_.cache.key_offset;
+      const int channel = piece_.head * kDim + Row::first_channel();
+      if (own_row() < 2 && array != nullptr) ptx::prefetch_line(array + channel);
     }
-    key_scale_ = problem.cache.keys.scale(piece.head);
+  }
+
+  THRUD_DEVICE void start_loads() {
+    load();
+    if constexpr (Codec::kPacked) {
+      offset_ = Row::calibration(problem_.cache.key_offset, piece_.head, 0);
+      gain_ = Row::calibration(problem_.cache.key_gain, piece_.head, 1);
+    }
+    key_scale_ = problem_.cache.keys.scale(piece_.head);
   }
 
   THRUD_DEVICE void store(SharedAddress operand, ScoreMap* maps) {
     if constexpr (Codec::kPacked) gain_.apply_signs();
+    const float scale = problem_.scale * kLog2E;
+    const int chunk = Row::first_channel() / 8;
 #pragma unroll 1
-    for (int done = 0; done < kRows; done += kRowsAtOnce) {
-      const int row = done + first_row();
-      RawSlice raw = next_;
-      if constexpr (kRows > kRowsAtOnce) next_ = load(row + kRowsAtOnce);
-      ScoreMap map{1, 0};
-      if constexpr (!Codec::kSixteenBit) map = convert(raw);
-      if (kRows % kRowsAtOnce != 0 && row >= kRows) continue;
-      const int chunk = Row::first_channel() / 8;
-      ptx::store_shared(operand + Operand<kRows>::offset(row, chunk), raw.half(0));
-      ptx::store_shared(operand + Operand<kRows>::offset(row, chunk + 1), raw.half(1));
-      const float scale = problem_.scale * kLog2E;
-      if (chunk == 0) maps[row] = {map.factor * key_scale_ * scale, map.offset * scale};
+    for (int done = 0; done < kRows; done += kRowsInPass) {
+      RawSlice raw[kTogether];
+      ScoreMap map[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) raw[i] = loaded_[i];
+      if (done + kRowsInPass < kRows) {
+        locate(done + kRowsInPass);
+        load();
+      }
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        map[i] = Codec::kSixteenBit ? ScoreMap{1, 0} : convert(raw[i]);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const int row = done + i * kRowsAcross + own_row();
+        if (kRows % kRowsInPass != 0 && row >= kRows) continue;
+        ptx::store_shared(operand + Operand<kRows>::offset(row, chunk), raw[i].half(0));
+        ptx::store_shared(operand + Operand<kRows>::offset(row, chunk + 1), raw[i].half(1));
+        if (chunk == 0) maps[row] = {map[i].factor * key_scale_ * scale, map[i].offset * scale};
+      }
     }
   }
 
  private:
   using Row = RowSlice<kDim>;
-  static constexpr int kRowsAtOnce = kThreads / Row::kLanes;
+  static constexpr int kRowsAcross = kThreads / Row::kLanes;
 
-  THRUD_DEVICE static int first_row() { return ptx::thread_index() % kThreads / Row::kLanes; }
+  // A lone warp idles between dependent instructions, so it works on two rows at once.
+  static constexpr int kTogether =
+      kRows % (2 * kRowsAcross) == 0 && kDim * kRows > 128 * 32 ? 2 : 1;
+  static constexpr int kRowsInPass = kTogether * kRowsAcross;
 
-  [[nodiscard]] THRUD_DEVICE RawSlice load(int row) const {
-    if (row >= piece_.rows) return {};
-    const RowPlace place = place_of(problem_, piece_, row);
-    return load_slice(problem_.q.row(piece_.request.first_token + place.token, place.head),
-                      Row::first_channel());
+  THRUD_DEVICE static int own_row() { return ptx::thread_index() % kThreads / Row::kLanes; }
+
+  THRUD_DEVICE void locate(int first_row) {
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const int row = first_row + i * kRowsAcross + own_row();
+      const RowPlace place = place_of(problem_, piece_, row);
+      const int token = piece_.request.first_token + place.token;
+      sources_[i] = row < piece_.rows ? problem_.q.row(token, place.head) : nullptr;
+    }
+  }
+
+  THRUD_DEVICE void load() {
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      loaded_[i] =
+          sources_[i] == nullptr ? RawSlice{} : load_slice(sources_[i], Row::first_channel());
+    }
   }
 
   // Applies the key transform's inverse, and a power of two that brings the row into fp16's range.
@@ -81,7 +122,8 @@ class Queries {
 
   const AttentionProblem& problem_;
   const Piece& piece_;
-  RawSlice next_;
+  const uint8_t* sources_[kTogether] = {};
+  RawSlice loaded_[kTogether];
   Row offset_;
   Row gain_;
   float key_scale_;

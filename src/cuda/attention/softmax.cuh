@@ -2,13 +2,20 @@
 // so a row is spread over the whole block, and what is known about it lives in shared memory.
 #pragma once
 
-#include "cuda/attention/anchor.cuh"
+#include "cuda/attention/partials.cuh"
 #include "cuda/attention/queries.cuh"
 
 namespace thrud::cuda {
 
+// Where a finished row goes. In a piece of several, row.token is its place among the partials.
+struct alignas(16) Destination {
+  uint8_t* address;
+  OutputRow row;
+};
+
 template <int kRows>
 struct RowTable {
+  Destination destinations[kRows];
   alignas(16) ScoreMap maps[kRows];
   alignas(16) Anchor anchors[kRows];
   alignas(16) Visible visible[kRows];
@@ -16,12 +23,21 @@ struct RowTable {
   alignas(16) float factors[kRows];
 
   // A barrier must follow. Rows past the piece's copy its last row's mask.
-  THRUD_DEVICE void reset(const AttentionProblem& problem, const Piece& piece) {
+  THRUD_DEVICE void reset(const AttentionProblem& problem, const Piece& piece,
+                          const Partials& partials) {
     const int row = ptx::thread_index();
     if (row >= kRows) return;
     anchors[row] = Anchor::none();
-    const int token = place_of(problem, piece, lesser(row, piece.rows - 1)).token;
-    visible[row] = visible_to(problem, piece.request, token);
+    const RowPlace place = place_of(problem, piece, lesser(row, piece.rows - 1));
+    visible[row] = visible_to(problem, piece.request, place.token);
+    if (piece.count == 1) {
+      const OutputRow target{piece.request.first_token + place.token, place.head};
+      destinations[row] = {target.address(problem), target};
+    } else {
+      const int partial = piece.partial_row(piece.index) + row;
+      float4* address = partials.outputs + int64_t{partial} * (problem.q.dim / 4);
+      destinations[row] = {reinterpret_cast<uint8_t*>(address), {partial, 0}};
+    }
   }
 };
 
@@ -78,12 +94,16 @@ class Softmax {
                            bool first_tile) {
     float terms[kRows / 4];
     bool moving = first_tile;
-    while (true) {
-      if (moving) move_anchors(scores, output);
+    if (!first_tile) {
       const bool passed = weigh(scores, weights, terms);
       Mma::publish_operand();
-      if (__syncthreads_or(passed) == 0 || moving) break;
-      moving = true;
+      moving = __syncthreads_or(passed) != 0;
+    }
+    if (__builtin_expect(moving, 0) != 0) {
+      move_anchors(scores, output);
+      weigh(scores, weights, terms);
+      Mma::publish_operand();
+      __syncthreads();
     }
 #pragma unroll
     for (int column = 0; column < kRows / 4; ++column) sums_[column] += terms[column];
@@ -91,15 +111,12 @@ class Softmax {
 
   // Leaves each warp's part of each denominator in the table. A barrier must follow.
   THRUD_DEVICE void share_sums() {
-#pragma unroll
-    for (int column = 0; column < kRows / 4; ++column) {
-      float sum = sums_[column];
-#pragma unroll
-      for (int distance = 4; distance < ptx::kWarpSize; distance *= 2) {
-        sum += __shfl_xor_sync(ptx::kAllLanes, sum, distance);
-      }
-      if (ptx::lane_index() < 4) own_entry(column).score = sum;
-    }
+    reduce_columns<4>(
+        sums_,
+        [](float own, float sent, int distance) {
+          return own + __shfl_xor_sync(ptx::kAllLanes, sent, distance);
+        },
+        [&](int column, float sum) { own_entry(column).score = sum; });
   }
 
   [[nodiscard]] THRUD_DEVICE float shared_sum(int row) const {
@@ -113,22 +130,53 @@ class Softmax {
     return column / 2 * 4 + half * 2 + column % 2;
   }
 
+  // Reduces each column over the 8 lanes that share it. Lanes split the columns between them as
+  // they go, which takes a third of the shuffles. combine(own, sent, distance) must be commutative.
+  template <int kDistance, class T, int kCount, class Combine, class Store>
+  THRUD_DEVICE static void reduce_columns(const T (&x)[kCount], const Combine& combine,
+                                          const Store& store, int first = 0, bool stores = true) {
+    if constexpr (kDistance == ptx::kWarpSize) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (stores) store(first + i, x[i]);
+      }
+    } else {
+      constexpr int kGiven = kCount % 2 == 0 ? kCount / 2 : 0;
+      const bool upper = (ptx::lane_index() & kDistance) != 0;
+      T kept[kCount - kGiven];
+#pragma unroll
+      for (int i = 0; i < kCount - kGiven; ++i) {
+        const T low = x[i];
+        const T high = x[i + kGiven];
+        kept[i] = combine(upper ? T{high} : T{low}, upper ? T{low} : T{high}, kDistance);
+      }
+      reduce_columns<2 * kDistance>(kept, combine, store, upper ? first + kGiven : first,
+                                    stores && (kGiven > 0 || !upper));
+    }
+  }
+
   THRUD_DEVICE Anchor& own_entry(int column) {
-    return table_.from_warps[accumulator_column(element(column, 0))][ptx::warp_index()];
+    return table_
+        .from_warps[column / 2 * 8 + column % 2 + accumulator_column(0)][ptx::warp_index()];
   }
 
   [[nodiscard]] THRUD_DEVICE float log_scale(int half) const {
     return Codec::kPacked ? log_value_scale(value_scales_[half]) : 0;
   }
 
+  THRUD_DEVICE static Anchor heavier(const Anchor& a, const Anchor& b) {
+    return Anchor::heavier<Codec::kPacked>(a, b);
+  }
+
   // True if a weight is past the limit, and so of no use.
   THRUD_DEVICE bool weigh(const Scores& scores, SharedAddress weights,
                           float (&terms)[kRows / 4]) const {
     float highest[2] = {-INFINITY, -INFINITY};
+    uint32_t all_pairs[kRows / 8][2];
 #pragma unroll
     for (int column = 0; column < kRows / 4; column += 2) {
       const Anchor* anchors = table_.anchors + accumulator_column(element(column, 0));
-      uint32_t pairs[2];
+      uint32_t (&pairs)[2] = all_pairs[column / 2];
       float2 term[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -144,8 +192,10 @@ class Softmax {
       }
       terms[column] = term[0].x + term[1].x;
       terms[column + 1] = term[0].y + term[1].y;
-      store_weights(weights, 4 * column, pairs);
     }
+    // Last, since the loads of the anchors could not move ahead of these stores.
+#pragma unroll
+    for (int i = 0; i < kRows / 8; ++i) store_weights(weights, 8 * i, all_pairs[i]);
     return fmaxf(highest[0] + log_scale(0), highest[1] + log_scale(1)) > kWeightLimit;
   }
 
@@ -169,25 +219,23 @@ class Softmax {
 
   template <int kSlices>
   THRUD_DEVICE void move_anchors(const Scores& scores, Scores (&output)[kSlices]) {
+    Anchor best[kRows / 4];
 #pragma unroll
     for (int column = 0; column < kRows / 4; ++column) {
-      Anchor best = Anchor{scores[element(column, 0)], log_scale(0)}.or_heavier(
-          {scores[element(column, 1)], log_scale(1)});
-#pragma unroll
-      for (int distance = 4; distance < ptx::kWarpSize; distance *= 2) {
-        if constexpr (Codec::kPacked) {
-          best = best.or_heavier(best.shuffled(distance));
-        } else {
-          best.score = fmaxf(best.score, __shfl_xor_sync(ptx::kAllLanes, best.score, distance));
-        }
-      }
-      if (ptx::lane_index() < 4) own_entry(column) = best;
+      best[column] = heavier({scores[element(column, 0)], log_scale(0)},
+                             {scores[element(column, 1)], log_scale(1)});
     }
+    reduce_columns<4>(
+        best,
+        [](const Anchor& own, const Anchor& sent, int distance) {
+          return heavier(own, sent.shuffled(distance));
+        },
+        [&](int column, const Anchor& anchor) { own_entry(column) = anchor; });
     __syncthreads();
     if (const int row = ptx::thread_index(); row < kRows) {
-      const Anchor* best = table_.from_warps[row];
+      const Anchor* four = table_.from_warps[row];
       table_.factors[row] = table_.anchors[row].follow(
-          best[0].or_heavier(best[1]).or_heavier(best[2].or_heavier(best[3])), kWeightLimit);
+          heavier(heavier(four[0], four[1]), heavier(four[2], four[3])), kWeightLimit);
     }
     __syncthreads();
 #pragma unroll

@@ -12,7 +12,7 @@ struct RowPlace {
 };
 
 THRUD_DEVICE RowPlace place_of(const AttentionProblem& problem, const Piece& piece, int row) {
-  const int token = (piece.first_row + row) / problem.group;
+  const auto token = static_cast<int>(static_cast<uint32_t>(piece.first_row + row) / problem.group);
   return {token, (piece.head - token) * problem.group + piece.first_row + row};
 }
 
@@ -50,11 +50,12 @@ struct View {
                    ~(any(shown) | any(shown >> 32) << 32)};
     return view;
   }
-
-  [[nodiscard]] THRUD_DEVICE bool needs_mask(int first_position, int count) const {
-    return __builtin_expect(first_position < by_all.begin || first_position + count > by_all.end,
-                            0) != 0;
-  }
 };
+
+THRUD_DEVICE bool needs_mask(const Range& seen_by_all, int first_position, int count) {
+  const bool outside =
+      first_position < seen_by_all.begin || first_position + count > seen_by_all.end;
+  return __builtin_expect(static_cast<long>(outside), 0) != 0;  // NOLINT(google-runtime-int)
+}
 
 }  // namespace thrud::cuda

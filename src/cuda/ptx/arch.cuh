@@ -20,6 +20,7 @@ inline constexpr bool kHasWgmma = false;
 #endif
 
 inline constexpr bool kHasDependentLaunch = kCapability >= 90;
+inline constexpr bool kHasBulkCopy = kCapability >= 90;
 inline constexpr bool kHasStoreMatrix = kCapability >= 90;
 inline constexpr bool kHasFp8Convert = kCapability >= 89;
 
@@ -30,6 +31,20 @@ THRUD_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize)
 THRUD_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
 THRUD_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 THRUD_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+
+// For a value that is the same in every lane. Knowing so, the compiler keeps it in a uniform
+// register.
+template <class T>
+THRUD_DEVICE T uniform(T x) {
+  return __shfl_sync(kAllLanes, x, 0);
+}
+
+// Keeps the compiler from working out what follows from x ahead of a loop, and holding it all in
+// registers.
+THRUD_DEVICE uint32_t here(uint32_t x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
 // Returns once all earlier work in the stream is done and visible.
 THRUD_DEVICE void wait_for_predecessor() {

@@ -1,4 +1,4 @@
-// Barriers among some of a block's threads, and the division of its registers. Hopper and later.
+// Barriers among some of a block's threads, and the division of its registers.
 #pragma once
 
 #include "cuda/ptx/memory.cuh"
@@ -9,26 +9,44 @@ namespace thrud::cuda::ptx {
 class PhaseBarrier {
  public:
   THRUD_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
   THRUD_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // Arrives once this thread's asynchronous copies so far have landed.
   THRUD_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // A whole warp calls this, and one lane copies `bytes`, which may be 0, and arrives when they
+  // land.
+  THRUD_DEVICE void copy_bulk(SharedAddress to, const void* from, int bytes, uint64_t policy) {
+    asm volatile(
+        "{ .reg .pred one, any; elect.sync _|one, -1; setp.ne.and.s32 any, %3, 0, one;"
+        "@one mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+        "@any cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%1], [%2], %3, [%0], %4; }" ::"r"(address()),
+        "r"(to), "l"(from), "r"(bytes), "l"(policy)
+        : "memory");
   }
 
   // Only the phase's parity counts, so phase -1 is over from the start.
   THRUD_DEVICE void wait(int phase) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra again; }" ::"r"(address()),
-        "r"(phase & 1)
-        : "memory");
+#define THRUD_WAIT(how)                                  \
+  asm volatile("{ .reg .pred done; again: mbarrier." how \
+               ".parity.shared.b64 done, [%0], %1;"      \
+               "@!done bra again; }" ::"r"(address()),   \
+               "r"(phase & 1)                            \
+               : "memory")
+    if constexpr (kCapability >= 90) {
+      THRUD_WAIT("try_wait");
+    } else {
+      THRUD_WAIT("test_wait");
+    }
+#undef THRUD_WAIT
   }
 
  private:
@@ -42,6 +60,12 @@ THRUD_DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts towards such a barrier without waiting.
+THRUD_DEVICE void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// These two need sm_90a.
 template <int kRegisters>
 THRUD_DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -37,13 +37,17 @@ THRUD_DEVICE uint32_t masked_or(uint32_t x, uint32_t mask, uint32_t rest) {
 }
 
 THRUD_DEVICE uint32_t pack(Dtype dtype, float low, float high) {
-  return dtype == Dtype::kBf16 ? bits_as<uint32_t>(__floats2bfloat162_rn(low, high))
-                               : bits_as<uint32_t>(__floats2half2_rn(low, high));
+  // Both and then a choice, or a run-time dtype would cost a branch for every pair.
+  const auto as_bf16 = bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
+  const auto as_fp16 = bits_as<uint32_t>(__floats2half2_rn(low, high));
+  return dtype == Dtype::kBf16 ? as_bf16 : as_fp16;
 }
 
 THRUD_DEVICE float2 unpack(Dtype dtype, uint32_t pair) {
-  if (dtype == Dtype::kBf16) return {bits_as<float>(pair << 16), bits_as<float>(pair & ~0xFFFFU)};
-  return __half22float2(reinterpret_cast<const __half2&>(pair));
+  const float2 as_fp16 = __half22float2(reinterpret_cast<const __half2&>(pair));
+  const bool bf16 = dtype == Dtype::kBf16;
+  return {bf16 ? bits_as<float>(pair << 16) : as_fp16.x,
+          bf16 ? bits_as<float>(pair & ~0xFFFFU) : as_fp16.y};
 }
 
 THRUD_DEVICE uint32_t fp16_from_e4m3(uint16_t pair) {

@@ -28,49 +28,40 @@ THRUD_DEVICE void copy_16_async(SharedAddress to, const void* from, uint64_t pol
                : "memory");
 }
 
-THRUD_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Returns when at most `pending` groups of copies, from 1 to kMost, are unfinished. The instruction
-// takes a constant, so this is one for each count, predicated.
-template <int kMost>
-THRUD_DEVICE void wait_for_copies(int pending) {
-  asm volatile("{ .reg .pred p; setp.eq.s32 p, %0, %1; @p cp.async.wait_group %1; }" ::"r"(pending),
-               "n"(kMost)
-               : "memory");
-  if constexpr (kMost > 1) wait_for_copies<kMost - 1>(pending);
-}
-
 THRUD_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 THRUD_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Lanes 8i to 8i + 7 give the rows of matrix i.
-template <bool kTransposed>
-THRUD_DEVICE void load_matrices(uint32_t (&x)[4], SharedAddress row) {
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(row));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(row));
-  }
+THRUD_DEVICE void prefetch_bulk(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-template <bool kTransposed>
-THRUD_DEVICE void load_matrices(uint32_t (&x)[2], SharedAddress row) {
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(x[0]), "=r"(x[1])
-                 : "r"(row));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(x[0]), "=r"(x[1])
-                 : "r"(row));
+// Ordinary stores must pass this before wgmma or a bulk copy touches the same shared memory.
+THRUD_DEVICE void publish_to_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Lanes 8i to 8i + 7 give the rows of matrix i.
+template <bool kTransposed, int kCount>
+THRUD_DEVICE void load_matrices(uint32_t* x, SharedAddress row) {
+#define THRUD_LOAD(order)                                                                    \
+  if constexpr (kCount == 4) {                                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                            \
+                 : "r"(row));                                                                \
+  } else {                                                                                   \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" order ".shared.b16 {%0, %1}, [%2];"         \
+                 : "=r"(x[0]), "=r"(x[1])                                                    \
+                 : "r"(row));                                                                \
   }
+  if constexpr (kTransposed) {
+    THRUD_LOAD(".trans")
+  } else {
+    THRUD_LOAD("")
+  }
+#undef THRUD_LOAD
 }
 
 THRUD_DEVICE void store_matrices(SharedAddress row, const uint32_t (&x)[4]) {

@@ -23,11 +23,6 @@ THRUD_DEVICE uint64_t advanced(uint64_t descriptor, int bytes) {
   return (descriptor & ~uint64_t{0xFFFFFFFF}) | (static_cast<uint32_t>(descriptor) + bytes / 16);
 }
 
-// Ordinary stores must pass this before wgmma may read them.
-THRUD_DEVICE void publish_to_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 THRUD_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 THRUD_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
