@@ -112,7 +112,7 @@ def generate_with_and_without_calibration(model, rounds):
 
 
 def generate_around_sleep(model):
-    with running(model, enable_sleep_mode=True, **FP6) as llm:
+    with running(model, enable_sleep_mode=True, kv_cache_memory_bytes=2**31, **FP6) as llm:
         runs = [exercise(llm)]
         llm.sleep(level=1)
         llm.wake_up()

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import thrud
 from thrud.integrations import calibration_file
 from thrud.integrations.calibration_file import CalibrationFile
+from thrud.integrations.identity import Identity
 
 METADATA = {"format": "thrud.calibration", "version": "1", "model": "some/model"}
 TENSORS = {"layers.3.offset": torch.arange(128.0).view(2, 64), "layers.3.gain": torch.ones(2, 64)}
@@ -26,7 +27,9 @@ def read(path):
 
 
 def test_what_is_written_is_version_1(path, tmp_path):
-    calibration_file.write(tmp_path / "copy", {"layers.3": read(path)}, model="some/model")
+    calibration_file.write(
+        tmp_path / "copy", {"layers.3": read(path)}, model=Identity("some/model", 4, {})
+    )
     assert torch.equal(read(tmp_path / "copy").offset, TENSORS["layers.3.offset"])
     assert CalibrationFile(tmp_path / "copy").fingerprint == CalibrationFile(path).fingerprint
 
@@ -62,8 +65,11 @@ def test_a_file_cut_short_is_refused(path, length):
 
 
 def test_another_model_name_only_warns(path):
-    with pytest.warns(UserWarning, match="made for some/model, not another"):
-        CalibrationFile(path).expect_model("another")
+    with (
+        pytest.warns(UserWarning, match="made for some/model, not another"),
+        pytest.warns(UserWarning, match="could not be checked against the weights"),
+    ):
+        CalibrationFile(path).expect_model(Identity("another", 4, {}))
 
 
 def test_an_interrupted_write_leaves_the_old_file(path, monkeypatch):
@@ -74,5 +80,5 @@ def test_an_interrupted_write_leaves_the_old_file(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", interrupt)
     layers = {"layers.0": thrud.Calibration(torch.ones(1, 64), torch.ones(1, 64))}
     with pytest.raises(KeyboardInterrupt):
-        calibration_file.write(path, layers, model="other")
+        calibration_file.write(path, layers, model=Identity("other", 1, {}))
     assert [file.read_bytes() for file in path.parent.iterdir()] == [old]

@@ -24,15 +24,15 @@ def read_prompt(argument: str | None = None, file: Path | None = None) -> str:
                 data = stream.read(MAX_PROMPT_BYTES + 1)
         except OSError as error:
             raise OSError(f"cannot read the prompt file {file}: {error.strerror}") from error
-        return _decode(data, str(file))
+        return decode_text(data, str(file))
     if argument is not None and argument != "-":
-        return _decode(os.fsencode(argument), "the prompt")
+        return decode_text(os.fsencode(argument), "the prompt")
     if sys.stdin is None or (argument is None and sys.stdin.isatty()):
         raise ValueError("give a prompt: as an argument, with --prompt-file, or on standard input")
-    return _decode(sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1), "standard input")
+    return decode_text(sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1), "standard input")
 
 
-def _decode(data: bytes, source: str) -> str:
+def decode_text(data: bytes, source: str) -> str:
     if len(data) > MAX_PROMPT_BYTES:
         raise ValueError(f"{source} is larger than the limit of {MAX_PROMPT_BYTES // 2**20} MiB")
     encoding = next((name for marks, name in _MARKED_ENCODINGS if data.startswith(marks)), "utf-8")

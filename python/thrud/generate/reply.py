@@ -9,7 +9,7 @@ import torch
 from transformers import Cache, TextStreamer
 
 import thrud
-from thrud.generate.checkpoint import load_config, load_model, load_tokenizer
+from thrud.generate.checkpoint import choose_device, load_config, load_model, load_tokenizer
 from thrud.integrations.transformers import PagedLayer, enable
 
 # Bounds the activations of a long prompt.
@@ -59,7 +59,7 @@ def stream_reply(
         raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")
     if temperature != 0 and not 0.001 <= temperature <= 1000:
         raise ValueError(f"temperature {temperature} is neither 0 nor from 0.001 to 1000")
-    place = _choose_device(device)
+    place = choose_device(device)
     config = load_config(name).get_text_config(decoder=True)
     tokenizer = load_tokenizer(name)
     prompt_ids = _encode(tokenizer, prompt, chat)
@@ -93,17 +93,6 @@ def stream_reply(
     )
     cache = next(value for value in outputs.values() if isinstance(value, Cache))
     return _report(cache, config.num_attention_heads, len(prompt_ids), streamer.times)
-
-
-def _choose_device(name: str | None) -> torch.device:
-    if name is None:
-        # On a CPU-only build beside a GPU, check_device says how to reinstall.
-        name = "cuda" if torch.cuda.is_available() and thrud.cuda_architectures() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise ValueError(f"device {name!r} is not cpu, cuda or cuda:N") from error
-    return thrud.check_device(device)
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:

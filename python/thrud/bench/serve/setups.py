@@ -99,6 +99,10 @@ def parse(text: str, common_flags: Sequence[str] = ()) -> RunningServer | Launch
     )
 
 
+def from_config(path: Path) -> Launch:
+    return Launch(str(path), None, _read_config(path))
+
+
 def _words(text: str) -> list[str]:
     """A path with spaces needs no quotes when it stands alone."""
     try:

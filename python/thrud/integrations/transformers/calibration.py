@@ -1,14 +1,18 @@
 """One run of the calibration sample, which also finds a model's attention modules."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
 import thrud
 from thrud import UnsupportedError
-from thrud.integrations.calibration_sample import calibration_sample
+from thrud.integrations.calibration_file import Source
+from thrud.integrations.calibration_sample import Piece, calibration_sample
+from thrud.integrations.identity import Identity, sketch
+from thrud.integrations.own_sample import spread
 from thrud.integrations.transformers.attention import attend, token_rows
 from thrud.integrations.transformers.cache import PagedLayer, Storage
 from thrud.integrations.transformers.layout import PAGE_SIZE
@@ -19,33 +23,70 @@ CALIBRATING = "thrud_calibration"
 _KNOWN_TENSORS = ("position_ids", "cache_position", "s_aux")
 _DEFAULT_POSITIONS = 4096
 
-_run: ContextVar[tuple[str, dict[torch.nn.Module, Storage]]] = ContextVar("thrud_calibration")
+
+class _Run(NamedTuple):
+    format: str
+    file: Source | None
+    found: dict[torch.nn.Module, Storage]
+
+
+_run: ContextVar[_Run] = ContextVar("thrud_calibration")
 
 
 def calibrate(
-    decoder: PreTrainedModel, format: str, tokenizer: Any
+    decoder: PreTrainedModel,
+    format: str,
+    tokenizer: Any,
+    *,
+    file: Source | None = None,
+    own_tokens: Sequence[Sequence[int]] | None = None,
 ) -> dict[torch.nn.Module, Storage]:
     """Returns the storage of each attention module, in the order that they run."""
-    pieces = calibration_sample(
+    pieces = sample(decoder, tokenizer, own_tokens)
+    if file is not None or not thrud.is_packed(format):
+        pieces = pieces[:1]  # Nothing to fit: the run only finds the modules.
+    run = _Run(format, file, {})
+    decoder.config._attn_implementation = CALIBRATING
+    token = _run.set(run)
+    try:
+        decoder(**as_batch(pieces, input_device(decoder)), use_cache=False)
+    finally:
+        _run.reset(token)
+    return run.found
+
+
+def sample(
+    decoder: PreTrainedModel, tokenizer: Any, own_tokens: Sequence[Sequence[int]] | None = None
+) -> list[Piece]:
+    positions = max_positions(decoder.config)
+    if own_tokens is not None:
+        return spread(own_tokens, positions)
+    return calibration_sample(
         vocab_size=decoder.config.vocab_size,
-        max_positions=getattr(decoder.config, "max_position_embeddings", _DEFAULT_POSITIONS),
+        max_positions=positions,
         encode=None if tokenizer is None else tokenizer.encode,
     )
-    if not thrud.is_packed(format):
-        pieces = pieces[:1]  # Nothing to fit: the run only finds the modules.
-    device = input_device(decoder)
+
+
+def max_positions(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", _DEFAULT_POSITIONS)
+
+
+def as_batch(pieces: Sequence[Piece], device: torch.device) -> dict[str, torch.Tensor]:
     token_ids = torch.tensor([piece.token_ids for piece in pieces], device=device)
     starts = torch.tensor([[piece.start] for piece in pieces], device=device)
     positions = starts + torch.arange(token_ids.shape[1], device=device)
+    return {"input_ids": token_ids, "position_ids": positions}
 
-    found: dict[torch.nn.Module, Storage] = {}
-    decoder.config._attn_implementation = CALIBRATING
-    token = _run.set((format, found))
-    try:
-        decoder(input_ids=token_ids, position_ids=positions, use_cache=False)
-    finally:
-        _run.reset(token)
-    return found
+
+def layer_key(module: torch.nn.Module) -> str:
+    """An attention module's name in a calibration file."""
+    return f"layers.{module.layer_idx}"
+
+
+def identify(model: PreTrainedModel) -> Identity:
+    layers = model.config.get_text_config(decoder=True).num_hidden_layers
+    return Identity(model.name_or_path, layers, sketch(model.named_parameters()))
 
 
 def input_device(decoder: PreTrainedModel) -> torch.device:
@@ -74,7 +115,7 @@ def calibrating_attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Fits the module's storage to its q and k, then attends as it will from now on."""
-    format, found = _run.get()
+    format, file, found = _run.get()
     _, kv_heads, _, head_dim = key.shape
     if module in found:
         raise UnsupportedError("a layer attends more than once in a forward call")
@@ -86,7 +127,9 @@ def calibrating_attention(
     thrud.page_bytes(format, PAGE_SIZE, kv_heads, head_dim)  # Refuses a shape, naming the limit.
 
     calibration = None
-    if thrud.is_packed(format):
+    if file is not None:
+        calibration = file.layer(layer_key(module), kv_heads=kv_heads, head_dim=head_dim)
+    elif thrud.is_packed(format):
         calibration = thrud.Calibration.fit(
             token_rows(query, torch.float32), token_rows(key, torch.float32)
         )

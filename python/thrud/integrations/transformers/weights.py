@@ -20,6 +20,7 @@ from thrud.integrations.transformers.calibration import input_device, local_toke
 
 _CHECKED_PIECES = 8
 _PIECES_A_CALL = 2  # Bounds the logits.
+_ROWS_A_SLICE = 1024
 
 
 class ThrudLinear(nn.Linear):
@@ -49,7 +50,11 @@ class Fp8Head(nn.Linear):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not len(self.weight):  # A saved model must not lose its head.
-            destination[f"{prefix}weight"] = self.quantized.dequantize(self.weight.dtype)
+            weight = self.weight.new_empty(self.quantized.shape)
+            for first in range(0, len(weight), _ROWS_A_SLICE):
+                rows = slice(first, first + _ROWS_A_SLICE)
+                weight[rows] = self.quantized[rows].dequantize()
+            destination[f"{prefix}weight"] = weight
 
 
 class _NoGradient(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Gives each packed layer of a worker its calibration, from the sample or from a file."""
 
+import contextlib
 import os
 import re
 import time
@@ -9,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 
 import thrud
 from thrud.integrations import calibration_file
+from thrud.integrations.identity import Identity, checkpoint_weights, sketch
 from thrud.integrations.vllm.configuration import FILE_REMEDY
 from thrud.integrations.vllm.layer import LayerCache
 from thrud.integrations.vllm.recorder import Recorder
@@ -64,13 +67,14 @@ def fit(worker: Any, caches: Sequence[LayerCache]) -> str:
     return f"fitted at start-up on {run.tokens} tokens in {time.monotonic() - started:.1f} s"
 
 
-def load(
-    config: VllmConfig, caches: Sequence[LayerCache], file: calibration_file.CalibrationFile
-) -> None:
-    file.expect_model(config.model_config.model)
+def load(config: VllmConfig, caches: Sequence[LayerCache], file: calibration_file.Source) -> None:
     for cache, key, total_heads, heads in _shares(config, caches):
-        whole = file.layer(key, kv_heads=total_heads, head_dim=cache.layer.head_size)
+        layer = cache.layer
+        whole = file.layer(
+            key, kv_heads=total_heads, head_dim=layer.head_size, engine_name=layer.layer_name
+        )
         cache.calibration = thrud.Calibration(whole.offset[heads], whole.gain[heads])
+    file.expect_model(*_identities(config, drafter=any(c.layer.is_draft_layer for c in caches)))
 
 
 def export(config: VllmConfig, caches: Sequence[LayerCache]) -> list[list[Any]]:
@@ -100,7 +104,30 @@ def save(llm: Any, path: str | os.PathLike[str]) -> None:
         key: thrud.Calibration(*torch.tensor([rows[h] for h in sorted(rows)]).unbind(dim=1))
         for key, rows in heads.items()
     }
-    calibration_file.write(Path(path), layers, model=config.model_config.model)
+    model, drafter = _identities(config, drafter=any(key.startswith("draft.") for key in layers))
+    calibration_file.write(Path(path), layers, model=model, drafter=drafter)
+
+
+def _identities(config: VllmConfig, *, drafter: bool) -> tuple[Identity, Identity | None]:
+    def identify(model: Any) -> Identity:
+        folder = _checkpoint_folder(model, config.load_config.download_dir)
+        sketches = sketch(checkpoint_weights(folder)) if folder else {}
+        return Identity(model.model, model.get_total_num_hidden_layers(), sketches)
+
+    draft = identify(config.speculative_config.draft_model_config) if drafter else None
+    return identify(config.model_config), draft
+
+
+def _checkpoint_folder(model: Any, download_dir: str | None) -> Path | None:
+    """Where vLLM found the weights, if that is on this machine."""
+    if Path(model.model).is_dir():
+        return Path(model.model)
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        with contextlib.suppress(ValueError):  # The model's name may be a URL.
+            found = try_to_load_from_cache(model.model, name, download_dir, model.revision)
+            if isinstance(found, str):
+                return Path(found).parent
+    return None
 
 
 def _shares(config: VllmConfig, caches: Sequence[LayerCache]) -> Iterator[Share]:

@@ -1,14 +1,13 @@
 """Completes a configuration that selects Thrud, and refuses by name what Thrud cannot run."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import thrud
-from thrud.integrations.calibration_file import CalibrationFile
+from thrud.integrations.calibration_file import Source, open_file
 from thrud.integrations.vllm.connectors import sharing_connectors
 from thrud.integrations.vllm.settings import (
     BACKEND_NAME,
@@ -20,7 +19,7 @@ from thrud.integrations.vllm.settings import (
     packed_dtype,
 )
 
-FILE_REMEDY = "Set THRUD_CALIBRATION to a calibration file, or use --kv-cache-dtype fp8."
+FILE_REMEDY = 'Set THRUD_CALIBRATION to a file from "thrud calibrate", or use --kv-cache-dtype fp8.'
 
 
 def configure(config: VllmConfig) -> None:
@@ -44,9 +43,9 @@ def fallback_backend(config: VllmConfig) -> AttentionBackendEnum | None:
     return AttentionBackendEnum[name.upper()]
 
 
-def calibration_file(config: VllmConfig) -> CalibrationFile | None:
+def calibration_file(config: VllmConfig) -> Source | None:
     path = option(config, CALIBRATION_FILE)
-    return CalibrationFile(Path(path).expanduser()) if path and packed_dtype(config) else None
+    return open_file(path) if path and packed_dtype(config) else None
 
 
 def _name_backends(config: VllmConfig) -> None:

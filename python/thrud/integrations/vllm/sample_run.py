@@ -18,8 +18,10 @@ from vllm.v1.worker.gpu import warmup
 
 import thrud
 from thrud.integrations.calibration_sample import Piece, calibration_sample
+from thrud.integrations.own_sample import spread
 from thrud.integrations.vllm.backend import PAGE_UNIT
 from thrud.integrations.vllm.recorder import Placement
+from thrud.integrations.vllm.settings import OWN_TOKENS
 
 _MOST_PIECES_A_STEP = 8
 
@@ -125,6 +127,8 @@ class SampleRun:
 
 
 def _sample(config: VllmConfig, positions: int) -> list[Piece]:
+    if isinstance(extra := config.additional_config, dict) and OWN_TOKENS in extra:
+        return spread(extra[OWN_TOKENS], positions)
     model = config.model_config
     tokenizer = cached_tokenizer_from_config(model)
     return calibration_sample(

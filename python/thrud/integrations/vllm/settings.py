@@ -17,6 +17,9 @@ DRAFT_VOCAB = "thrud_draft_vocab"
 DRAFT_VOCAB_SIZE = "thrud_draft_vocab_size"
 WEIGHT_OPTIONS = LINEAR, LM_HEAD, DRAFT_VOCAB, DRAFT_VOCAB_SIZE
 
+# How `thrud calibrate` hands a user's text to the workers. Not for users.
+OWN_TOKENS = "_thrud_calibration_tokens"
+
 
 class PackedDtype(NamedTuple):
     name: str  # For --kv-cache-dtype.
@@ -24,7 +27,14 @@ class PackedDtype(NamedTuple):
     storage: str  # A one-byte torch dtype. vLLM's cache specs have no name, so each needs its own.
 
 
-PACKED_DTYPES = {dtype.name: dtype for dtype in [PackedDtype("fp6_e2m3", "fp6", "uint8")]}
+PACKED_DTYPES = {
+    dtype.name: dtype
+    for dtype in [
+        PackedDtype("fp6_e2m3", "fp6", "uint8"),
+        PackedDtype("thrud_k6v4", "k6v4", "int8"),
+        PackedDtype("thrud_int4", "int4", "float8_e5m2"),
+    ]
+}
 
 STANDARD_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
@@ -61,9 +71,9 @@ def selects_thrud(config: "VllmConfig") -> bool:
 
 
 def option(config: "VllmConfig", key: str) -> str | None:
-    extra = config.additional_config
-    value = extra.get(key) if isinstance(extra, dict) else None
-    return str(value or os.environ.get(key.upper(), "")).strip() or None
+    """A key in the configuration, even an empty one, overrides the variable."""
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    return str(extra.get(key, os.environ.get(key.upper())) or "").strip() or None
 
 
 def weight_option(config: "VllmConfig", key: str) -> str | None:

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 import thrud
+from thrud import linear  # Now, since torch.compile cannot trace the package's lazy import.
 from thrud.integrations import swaps
 
 _PLAIN_METHODS = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
@@ -40,7 +41,7 @@ class _Apply:
             ours = self.rows is None or x.shape[:-1].numel() in self.rows
         if not ours:
             return self.stock(layer, x, bias)
-        return thrud.linear(x, layer.weight, bias, constant=self.constant)
+        return linear(x, layer.weight, bias, constant=self.constant)
 
 
 def is_unquantized(layer: Any) -> bool:

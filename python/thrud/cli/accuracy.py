@@ -1,0 +1,165 @@
+"""`thrud accuracy`."""
+
+import contextlib
+import math
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import rich.progress
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from thrud.accuracy.plot import check_drawable, draw
+from thrud.accuracy.report import Progress, Report, Request
+from thrud.bench.attention.results import check_writable, write_atomically
+from thrud.generate.locate import check_model_exists
+from thrud.texts import read_documents
+
+
+def accuracy(
+    model: Annotated[
+        str,
+        typer.Argument(help="A Hugging Face model's name or a folder; for vLLM, also a YAML file."),
+    ],
+    vllm_flags: Annotated[
+        list[str] | None, typer.Argument(help="After --, flags for vLLM.", show_default=False)
+    ] = None,
+    *,
+    text: Annotated[
+        Path | None, typer.Option(help="Your own text: plain, or JSON Lines of prompts or chats.")
+    ] = None,
+    kv: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Formats to show beside fp8, with commas. The default is all packed ones."
+        ),
+    ] = None,
+    lm_head: Annotated[str | None, typer.Option(help="fp8 adds rows with an fp8 head.")] = None,
+    tokens: Annotated[int, typer.Option(help="How many tokens each passage scores.")] = 512,
+    context: Annotated[
+        str | None,
+        typer.Option(help="The long passage's length; 0 for none. Default: 8K, or 2K on the CPU."),
+    ] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="A calibration file for the packed formats.")
+    ] = None,
+    engine: Annotated[str, typer.Option(help="transformers or vllm.")] = "transformers",
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
+    ] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw them, as .svg, .png or .pdf.")] = None,
+) -> None:
+    """Show what each cache format costs a model's predictions."""
+    engine = engine.lower()
+    _check_engine(engine, model, vllm_flags, device)
+    if json_file is not None:
+        check_writable(json_file)
+    if plot is not None:
+        check_drawable(plot)
+    inputs = [Path(path).resolve() for path in (model, text, calibration) if path]
+    if json_file is not None and json_file.resolve() in inputs:
+        raise ValueError(f"--json would overwrite the input {json_file}")
+    request = Request(
+        formats=" ".join(kv or ()).lower().replace(",", " ").split(),
+        documents=() if text is None else read_documents(text),
+        tokens=tokens,
+        context=None if context is None else _length(context),
+        lm_head=lm_head and lm_head.lower(),
+        calibration=calibration,
+    )
+    if engine == "vllm":
+        report = _with_vllm(model, vllm_flags or [], request)
+    else:
+        check_model_exists(model)
+        from thrud.accuracy import with_transformers  # Takes seconds: it imports torch.
+
+        with _progress_bar() as progress:
+            report = with_transformers.measure(model, request, device=device, progress=progress)
+    _print(report)
+    if json_file is not None:
+        write_atomically(json_file, report.to_json())
+    if plot is not None:
+        draw(report, plot)
+
+
+def _check_engine(engine: str, model: str, flags: list[str] | None, device: str | None) -> None:
+    if engine not in ("transformers", "vllm"):
+        raise ValueError(f"--engine is {engine!r}, but must be transformers or vllm")
+    if flags and not flags[0].startswith("-"):
+        raise ValueError(f"unexpected {flags[0]!r}; give one model, and formats as --kv fp6,int4")
+    if engine == "transformers" and (flags or model.lower().endswith((".yaml", ".yml"))):
+        raise ValueError("a YAML file, or flags after --, need --engine vllm")
+    if engine == "vllm" and device is not None:
+        raise ValueError("vLLM chooses its own device; drop --device")
+
+
+def _length(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,9})(k?)", text.strip().lower())):
+        raise ValueError(f"--context takes a number of tokens, such as 3000 or 8K, not {text!r}")
+    return int(match[1]) * (1024 if match[2] else 1)
+
+
+def _with_vllm(model: str, flags: list[str], request: Request) -> Report:
+    from thrud.accuracy import with_vllm
+    from thrud.bench.serve.setups import Launch, parse
+
+    launch = parse(model, flags)
+    if not isinstance(launch, Launch):
+        raise ValueError("each format needs its own engine, so give a model or a file, not a URL")
+    # vLLM forks, which a thread that redraws the bar would make unsafe.
+    with _progress_bar(animated=False) as progress:
+        return with_vllm.measure(launch, request, progress=progress)
+
+
+@contextlib.contextmanager
+def _progress_bar(*, animated: bool = True) -> Iterator[Progress]:
+    with rich.progress.Progress(
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TextColumn("{task.description}"),
+        console=Console(stderr=True),
+        auto_refresh=animated,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=animated,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
+
+
+def _print(report: Report) -> None:
+    console = Console(highlight=False)
+    console.print(Text(f"{report.model} ({report.engine})", "bold"), soft_wrap=True)
+    for passage in report.passages:
+        table = Table(box=None, padding=(0, 0, 0, 2), pad_edge=False)
+        table.add_column("cache", overflow="fold")
+        for heading in "bytes\na token", "mean KL", "over\nfp8", "p99 KL", "top-1", "perplexity":
+            table.add_column(heading, justify="right", overflow="fold")
+        for row in report.rows:
+            score = row.scores[passage.name]
+            ratio = report.over_fp8(row, passage)
+            distances = [
+                f"{score.mean_kl:.5f}",
+                "-" if math.isnan(ratio) else f"{ratio:.2f}",
+                f"{score.p99_kl:.4f}",
+                f"{score.top1_agreement:.1%}",
+            ]
+            if row is report.rows[0]:
+                distances = ["-"] * len(distances)
+            table.add_row(
+                row.name, f"{row.bytes_per_token:,}", *distances, f"{score.perplexity:.3f}"
+            )
+        console.print(Text(f"\n{passage}", "bold"), table)
+    console.print(
+        "\nKL (nats a token) and top-1 agreement are with the unquantised cache.",
+        *report.notes,
+        sep="\n",
+    )

@@ -1,0 +1,55 @@
+"""`thrud calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thrud.bench.attention.results import check_writable
+from thrud.generate.locate import check_model_exists
+from thrud.texts import read_documents
+
+
+def calibrate(
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face model's name, or a folder.")
+    ] = None,
+    *,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write (safetensors).")],
+    text: Annotated[
+        Path | None, typer.Option(help="Your own text: plain, or JSON Lines of prompts or chats.")
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(help="A `vllm serve` YAML file, in place of MODEL. Covers its drafter too."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
+    ] = None,
+) -> None:
+    """Save a model's calibration, for THRUD_CALIBRATION or thrud.enable(calibration=...)."""
+    if (model is None) == (config is None):
+        raise ValueError("give either a model or --config")
+    if config is not None and device is not None:
+        raise ValueError("with --config, vLLM chooses the device; drop --device")
+    check_writable(out)
+    _check_replaceable(out)
+    documents = None if text is None else read_documents(text)
+    from thrud import calibrate as tool
+    from thrud.bench.serve.setups import from_config
+
+    if config is not None:
+        tool.with_vllm(from_config(config), out, documents=documents)
+    elif model is not None:
+        check_model_exists(model)
+        tool.with_transformers(model, out, documents=documents, device=device)
+    print(f"Wrote {out}. To use it, set THRUD_CALIBRATION to that path.")
+
+
+def _check_replaceable(out: Path) -> None:
+    """A slip of the tab key must not cost a model's weights, the text or Mjolnir's scales."""
+    if out.exists():
+        from thrud.integrations.calibration_file import looks_like_one
+
+        if out.stat().st_size and not looks_like_one(out):
+            raise ValueError(f"{out} is not a calibration file; remove it, or give another --out")

@@ -1,0 +1,63 @@
+"""Runs an offline vLLM engine from the options of `vllm serve`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from thrud.bench.serve.setups import Launch
+from thrud.generate.locate import first_line
+from thrud.integrations.vllm.settings import BACKEND_NAME
+
+# They join an engine to others, and change nothing that it computes.
+_DEPLOYMENT_OPTIONS = ("data-parallel", "kv-transfer-config", "kv-events-config", "kv-offloading")
+
+
+def alone(launch: Launch) -> Launch:
+    """The same set-up as one engine."""
+    for key in [*launch.file_options, *launch.flags]:
+        if key.startswith((*_DEPLOYMENT_OPTIONS, "-dp")):
+            launch = launch.with_option(key, None)
+    return launch
+
+
+def on_thrud(launch: Launch, cache_dtype: str) -> Launch:
+    """The same set-up as one engine, with the model and its drafter on Thrud's backend."""
+    launch = alone(launch).baseline().with_option("attention-backend", BACKEND_NAME)
+    return launch.with_option("kv-cache-dtype", cache_dtype)
+
+
+def engine_arguments(launch: Launch) -> Any:
+    """vLLM's `EngineArgs`, through its own parser. Options for the HTTP server have no effect."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    from vllm import EngineArgs
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(f"vLLM refuses the options: {message}")
+
+    parser = make_arg_parser(FlexibleArgumentParser())
+    parser.error = refuse
+    with tempfile.TemporaryDirectory(prefix="thrud-") as scratch:
+        options = parser.parse_args(launch.arguments(Path(scratch)))
+    options.model = options.model_tag or options.model
+    return EngineArgs.from_cli_args(options)
+
+
+@contextlib.contextmanager
+def running(setup: Launch | Any) -> Iterator[Any]:
+    """Yields a `vllm.LLM` for a set-up or its `engine_arguments`, and frees its memory after."""
+    arguments = engine_arguments(setup) if isinstance(setup, Launch) else setup
+    from vllm import LLM
+
+    try:
+        llm = LLM.from_engine_args(arguments)
+    except RuntimeError as error:
+        raise ChildProcessError(f"vLLM did not start: {first_line(error)}") from error
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
