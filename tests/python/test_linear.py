@@ -168,3 +168,44 @@ def test_rows_of_a_quantised_weight(device, kind):
     for rows in slice(7, 60), slice(1, None, 3), torch.tensor([89, 0, 5, 5]):
         assert_product(thrud.linear(x, weight[rows]), x, values[rows])
     assert weight[7:].data.data_ptr() == weight.data[7].data_ptr()
+
+
+# ---- Bad input -----------------------------------------------------------------------------------
+
+
+def ones(*shape, dtype=torch.bfloat16):
+    return torch.ones(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"x": [1.0]}, "x must be a tensor"),
+        ({"x": ones(2, 8)}, "8 columns, but the weight has K = 16"),
+        ({"x": ones(2, 16, dtype=torch.float64)}, "x has dtype"),
+        ({"x": ones(2, 12), "weight": ones(4, 12)}, "multiple of 8"),
+        ({"weight": None}, "weight must be a tensor"),
+        ({"weight": ones(4, 16, dtype=torch.float16)}, "weight has dtype"),
+        ({"weight": ones(16, 4).T}, "weight must have separate, contiguous rows"),
+        ({"weight": ones(16)}, r"not \(N, K\)"),
+        ({"weight": ones(4, 16).to("meta")}, "weight is on device meta"),
+        ({"bias": ones(5)}, "bias has shape"),
+        ({"residual": ones(1, 4)}, "residual has shape"),
+        ({"out": ones(1, 4).expand(2, 4)}, "out must have separate"),
+    ],
+)
+def test_bad_arguments_are_named(changes, reason):
+    with pytest.raises((TypeError, ValueError), match=reason):
+        thrud.linear(**{"x": ones(2, 16), "weight": ones(4, 16)} | changes)
+
+
+@pytest.mark.parametrize("m", [2, 200])
+def test_out_may_not_be_x(m):
+    x = ones(m, 16)
+    with pytest.raises(ValueError, match="must not overlap x"):
+        thrud.linear(x, ones(16, 16), out=x)
+
+
+def test_a_chain_must_read_columns_that_exist():
+    with pytest.raises(ValueError, match="split is 5"):
+        thrud.linear_overlapped(ones(2, 16), ones(12, 16), ones(3, 8), split=5)

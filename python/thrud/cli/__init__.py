@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import thrud
-from thrud.cli import accuracy, bench, bench_serve, calibrate, draft_vocab, generate
+from thrud.cli import accuracy, bench, bench_serve, calibrate, draft_vocab, generate, linear
 
 app = typer.Typer(
     help="Paged attention over 6-bit, fp8 and 16-bit KV caches.",
@@ -19,6 +19,8 @@ app.command()(generate.generate)
 app.command()(accuracy.accuracy)
 app.command()(calibrate.calibrate)
 app.command("draft-vocab")(draft_vocab.draft_vocab)
+app.command()(linear.tune)
+bench.app.command()(linear.linear)
 bench.app.command("serve")(bench_serve.serve)
 app.add_typer(bench.app, name="bench")
 
