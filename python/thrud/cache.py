@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import logging
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -14,6 +17,15 @@ from thrud.device import Device, check_device
 
 _ALIGNMENT = 16
 _WRAPPED_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8"}
+
+
+@functools.cache
+def _announce_int4() -> None:
+    """Once a process. Logged, because a warnings filter could turn a valid choice into an error."""
+    logging.getLogger("thrud").warning(
+        "Thrud: int4 costs accuracy. On SmolLM2-135M its KL divergence from the unquantised model "
+        "is about 4 times fp8's, and 14 times fp6's. `thrud accuracy MODEL` measures your model."
+    )
 
 
 class PagedCache:
@@ -178,6 +190,8 @@ class PagedCache:
             gain = torch.empty_like(offset)
         self._pages = Pages(data, None, None, None, offset, gain, self._layout)
         self.set_calibration(calibration)
+        if self.format == "int4":
+            _announce_int4()
 
     def _check_calibration(self, calibration: Calibration | None) -> None:
         if calibration is None:

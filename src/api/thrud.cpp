@@ -9,6 +9,7 @@
 #include "api/host_checks.h"
 #include "api/linear_arguments.h"
 #include "cpu/cpu.h"
+#include "platform/platform.h"
 #include "reference/attention.h"
 #include "reference/linear.h"
 
@@ -19,7 +20,7 @@ namespace {
 
 static_assert(static_cast<int>(Fault::kInvalid) == THRUD_INVALID_ARGUMENT &&
               static_cast<int>(Fault::kInternal) == THRUD_INTERNAL_ERROR);
-static_assert(static_cast<int>(Format::kFp6) == THRUD_FORMAT_FP6 &&
+static_assert(static_cast<int>(Format::kInt4) == THRUD_FORMAT_INT4 &&
               static_cast<int>(Dtype::kFp32) == THRUD_DTYPE_FP32);
 
 constexpr size_t kMessageBytes = 512;
@@ -50,6 +51,8 @@ std::unique_ptr<Device> open_device(const thrud_context* context) {
 
 bool is_format(thrud_format format) { return format >= 0 && format < kFormatCount; }
 
+bool is_platform(int32_t index) { return index >= 0 && index < thrud_platform_count(); }
+
 void check_workspace(const thrud_context& context, int64_t needed) {
   const int64_t given = context.workspace == nullptr ? 0 : context.workspace_bytes;
   if (given < needed) {
@@ -73,6 +76,17 @@ const char* thrud_last_error(void) { return last_error; }
 const char* thrud_version(void) { return THRUD_VERSION; }
 
 const char* thrud_cuda_architectures(void) { return THRUD_CUDA_ARCHITECTURES; }
+
+int32_t thrud_platform_count(void) { return static_cast<int32_t>(platform::known().size()); }
+
+const char* thrud_platform_name(int32_t platform) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals.
+  return is_platform(platform) ? platform::known()[platform].name.data() : nullptr;
+}
+
+int32_t thrud_platform_capability(int32_t platform) {
+  return is_platform(platform) ? platform::known()[platform].capability : 0;
+}
 
 thrud_status thrud_check_context(const thrud_context* context) {
   return guarded([&] { open_device(context); });

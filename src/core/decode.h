@@ -2,25 +2,24 @@
 #pragma once
 
 #include "core/cache.h"
-#include "core/fp6.h"
+#include "core/packed.h"
 #include "core/rotation.h"
 #include "core/tensor.h"
 
 namespace thrud {
 
-enum class Part : int32_t { kKey, kValue };
-
-// The row as stored, scale applied: a packed key is still transformed.
+// The row as stored, scale applied: a packed row is still transformed.
 template <class Real>
 THRUD_SHARED void decode_stored(const Cache& cache, Part part, TokenPlace at, int head, Real* row) {
   const CacheSide& side = part == Part::kKey ? cache.keys : cache.values;
   const uint8_t* block = side.block(at.page, head, at.block);
-  if (cache.format == Format::kFp6) {
+  if (const FormatInfo info = format_info(cache.format); info.packed) {
     const uint8_t* scales = cache.keys.block(at.page, head, at.block) +
-                            block_layout(Format::kFp6, cache.head_dim).key_bytes;
+                            block_layout(cache.format, cache.head_dim).key_bytes;
     const Real scale = load_element(scales, Dtype::kBf16, 2 * at.token + static_cast<int>(part));
     for (int c = 0; c < cache.head_dim; ++c) {
-      row[c] = scale * decode_e2m3(fp6::code_at(block, at.token, c));
+      row[c] = scale * (info.bits(part) == 4 ? packed::value_at<packed::Int4>(block, at.token, c)
+                                             : packed::value_at<packed::E2m3>(block, at.token, c));
     }
     return;
   }
@@ -37,8 +36,10 @@ THRUD_SHARED void decode_stored(const Cache& cache, Part part, TokenPlace at, in
 template <class Real>
 THRUD_SHARED void decode_row(const Cache& cache, Part part, TokenPlace at, int head, Real* row) {
   decode_stored(cache, part, at, head, row);
-  if (part == Part::kValue || !format_info(cache.format).packed) return;
+  const FormatInfo info = format_info(cache.format);
+  if (!(part == Part::kKey ? info.packed : info.rotates_values())) return;
   unrotate(row, cache.head_dim);
+  if (part == Part::kValue) return;
   for (int c = 0; c < cache.head_dim; ++c) {
     const int index = head * cache.head_dim + c;
     if (cache.key_gain != nullptr) row[c] *= cache.key_gain[index];

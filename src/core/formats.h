@@ -5,9 +5,10 @@
 
 namespace thrud {
 
-enum class Format : int32_t { kBf16, kFp16, kFp8, kFp6 };
+enum class Format : int32_t { kBf16, kFp16, kFp8, kFp6, kK6v4, kInt4 };
+enum class Part : int32_t { kKey, kValue };
 
-inline constexpr int kFormatCount = 4;
+inline constexpr int kFormatCount = 6;
 inline constexpr int kMaxHeadDim = 256;
 
 // Pages are whole blocks. A block is what one warp copies and what a packed format interleaves.
@@ -18,14 +19,19 @@ struct FormatInfo {
   int key_bits;
   int value_bits;
   bool packed;  // Blocks in Thrud's own layout, a scale a row, transformed keys.
+
+  [[nodiscard]] THRUD_SHARED constexpr int bits(Part part) const {
+    return part == Part::kKey ? key_bits : value_bits;
+  }
+
+  // Four bits cannot hold a row's few large channels beside the rest, so they are spread out.
+  [[nodiscard]] THRUD_SHARED constexpr bool rotates_values() const { return value_bits == 4; }
 };
 
 THRUD_SHARED constexpr FormatInfo format_info(Format format) {
   constexpr FormatInfo kTable[kFormatCount] = {
-      {"bf16", 16, 16, false},
-      {"fp16", 16, 16, false},
-      {"fp8", 8, 8, false},
-      {"fp6", 6, 6, true},
+      {"bf16", 16, 16, false}, {"fp16", 16, 16, false}, {"fp8", 8, 8, false},
+      {"fp6", 6, 6, true},     {"k6v4", 6, 4, true},    {"int4", 4, 4, true},
   };
   return kTable[static_cast<int>(format)];
 }

@@ -1,4 +1,4 @@
-// The small number types, one value at a time. Every encoder rounds to nearest, ties to even.
+// The small number types, one value at a time. Every encoder rounds to nearest even.
 #pragma once
 
 #include <cmath>
@@ -11,6 +11,7 @@ inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 inline constexpr float kE4m3Max = 448.0F;
 inline constexpr float kE2m3Max = 7.5F;
+inline constexpr float kInt4Max = 7.5F;
 
 THRUD_SHARED float decode_bf16(uint16_t code) { return bits_as<float>(uint32_t{code} << 16); }
 
@@ -70,10 +71,7 @@ THRUD_SHARED float decode_e2m3(uint32_t code) {
   return (code & 32) != 0 ? -x : x;
 }
 
-// Saturates. The type has no NaN, so a row carries one in its scale.
-THRUD_SHARED uint32_t encode_e2m3(float x) {
-  const uint32_t sign = bits_as<uint32_t>(x) >> 26 & 32;
-  return sign | Magnitude<3, 0>::encode(lesser(kE2m3Max, fabsf(x)));
-}
+// The levels are +-0.5 to +-7.5. Like e2m3 it has no NaN, so a row carries one in its scale.
+THRUD_SHARED float decode_int4(uint32_t code) { return static_cast<float>(code) - kInt4Max; }
 
 }  // namespace thrud

@@ -7,13 +7,14 @@
 
 #include <cmath>
 #include <cstddef>
+#include <functional>
 #include <limits>
 #include <new>
 #include <type_traits>
 #include <utility>
 
-#include "core/fp6.h"
 #include "core/merge.h"
+#include "core/packed.h"
 #include "core/rotation.h"
 #include "core/schedule.h"
 #include "cpu/cpu.h"

@@ -1,4 +1,4 @@
-// A row of q, k or v spread over neighbouring lanes, 16 channels each.
+// A row of q, k or v spread over neighbouring lanes, 16 channels each unless it says otherwise.
 #pragma once
 
 #include "core/cache.h"
@@ -10,43 +10,53 @@ namespace thrud::cuda {
 inline constexpr int kSliceChannels = 16;
 
 // A lane's channels as they are in memory.
-struct RawSlice {
-  uint32_t pairs[kSliceChannels / 2];
+template <int kChannels>
+struct RawChannels {
+  uint32_t pairs[kChannels / 2];
 
   [[nodiscard]] THRUD_DEVICE uint4 half(int i) const {
     return {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
   }
 };
 
+using RawSlice = RawChannels<kSliceChannels>;
+
 // Tensors may have any stride, so a row may be only 2-byte aligned.
-THRUD_DEVICE RawSlice load_slice(const uint8_t* row, int first_channel) {
+template <int kChannels = kSliceChannels>
+THRUD_DEVICE RawChannels<kChannels> load_slice(const uint8_t* row, int first_channel) {
   const auto* from = reinterpret_cast<const uint16_t*>(row) + first_channel;
+  RawChannels<kChannels> raw;
   if (reinterpret_cast<uintptr_t>(from) % sizeof(uint4) == 0) {
-    const uint4 a = reinterpret_cast<const uint4*>(from)[0];
-    const uint4 b = reinterpret_cast<const uint4*>(from)[1];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-  }
-  RawSlice raw;
 #pragma unroll
-  for (int i = 0; i < kSliceChannels / 2; ++i) {
+    for (int i = 0; i < kChannels / 2; i += 4) {
+      const uint4 four = reinterpret_cast<const uint4*>(from)[i / 4];
+      raw.pairs[i] = four.x;
+      raw.pairs[i + 1] = four.y;
+      raw.pairs[i + 2] = four.z;
+      raw.pairs[i + 3] = four.w;
+    }
+    return raw;
+  }
+#pragma unroll
+  for (int i = 0; i < kChannels / 2; ++i) {
     raw.pairs[i] = from[2 * i] | uint32_t{from[2 * i + 1]} << 16;
   }
   return raw;
 }
 
 // Every lane of the warp must take part in the methods that look at the whole row.
-template <int kDim>
+template <int kDim, int kChannels = kSliceChannels>
 struct RowSlice {
-  static constexpr int kLanes = kDim / kSliceChannels;
+  static constexpr int kLanes = kDim / kChannels;
 
-  float x[kSliceChannels];
+  float x[kChannels];
 
-  THRUD_DEVICE static int first_channel() { return ptx::thread_index() % kLanes * kSliceChannels; }
+  THRUD_DEVICE static int first_channel() { return ptx::thread_index() % kLanes * kChannels; }
 
-  THRUD_DEVICE static RowSlice widened(const RawSlice& raw, Dtype dtype) {
+  THRUD_DEVICE static RowSlice widened(const RawChannels<kChannels>& raw, Dtype dtype) {
     RowSlice slice;
 #pragma unroll
-    for (int i = 0; i < kSliceChannels / 2; ++i) {
+    for (int i = 0; i < kChannels / 2; ++i) {
       const float2 pair = ptx::unpack(dtype, raw.pairs[i]);
       slice.x[2 * i] = pair.x;
       slice.x[2 * i + 1] = pair.y;
@@ -58,7 +68,7 @@ struct RowSlice {
   THRUD_DEVICE static RowSlice calibration(const float* array, int head, float absent) {
     RowSlice slice;
 #pragma unroll
-    for (int i = 0; i < kSliceChannels; i += 4) {
+    for (int i = 0; i < kChannels; i += 4) {
       float4 four{absent, absent, absent, absent};
       const int at = head * kDim + first_channel() + i;
       if (array != nullptr) four = *reinterpret_cast<const float4*>(array + at);
@@ -76,15 +86,15 @@ struct RowSlice {
         static_cast<uint32_t>(rotation_signs(first_channel() / 64) >> (first_channel() % 64)));
     const float norm = 1.0F / sqrtf(kDim);
 #pragma unroll
-    for (int i = 0; i < kSliceChannels; ++i) x[i] *= (flips >> i & 1) != 0 ? -norm : norm;
+    for (int i = 0; i < kChannels; ++i) x[i] *= (flips >> i & 1) != 0 ? -norm : norm;
   }
 
   // x = H x: the second half.
   THRUD_DEVICE void apply_hadamard() {
 #pragma unroll
-    for (int half = 1; half < kSliceChannels; half *= 2) {
+    for (int half = 1; half < kChannels; half *= 2) {
 #pragma unroll
-      for (int i = 0; i < kSliceChannels; ++i) {
+      for (int i = 0; i < kChannels; ++i) {
         if ((i & half) != 0) continue;
         const float difference = x[i] - x[i + half];
         x[i] += x[i + half];
@@ -114,7 +124,7 @@ struct RowSlice {
   [[nodiscard]] THRUD_DEVICE float dot(const RowSlice& other) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kSliceChannels; ++i) sum = fmaf(x[i], other.x[i], sum);
+    for (int i = 0; i < kChannels; ++i) sum = fmaf(x[i], other.x[i], sum);
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) {
       sum += __shfl_xor_sync(ptx::kAllLanes, sum, distance);

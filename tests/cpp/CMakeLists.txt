@@ -12,7 +12,6 @@ set(interface_tests
     cache_test.cpp
     calibration_test.cpp
     errors_test.cpp
-    fp6_bytes_test.cpp
     graph_test.cpp
     interface_test.cpp
     invariance_test.cpp
@@ -22,6 +21,7 @@ set(interface_tests
     masks_test.cpp
     merge_test.cpp
     numerics_test.cpp
+    packed_bytes_test.cpp
     random_test.cpp
     workspace_test.cpp)
 set_source_files_properties(${interface_tests} PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,6 +1,7 @@
 // Append and read.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/numbers.h"
 #include "support/fixture.h"
@@ -12,9 +13,15 @@ namespace {
 THRUD_TEST_SUITE(Caches, every_target());
 
 // The relative L2 error of storing normal numbers.
-double error_bound(thrud_format format) {
-  constexpr double kBounds[] = {0.002, 0.0003, 0.03, 0.031};
-  if (format >= std::ssize(kBounds)) throw std::logic_error("this format needs an error bound");
+struct ErrorBounds {
+  double k;
+  double v;
+};
+
+ErrorBounds error_bounds(thrud_format format) {
+  constexpr ErrorBounds kBounds[] = {{0.002, 0.002}, {0.0003, 0.0003}, {0.03, 0.03},
+                                     {0.027, 0.027}, {0.027, 0.11},    {0.11, 0.11}};
+  if (format >= std::ssize(kBounds)) throw std::logic_error("this format needs error bounds");
   return kBounds[format];
 }
 
@@ -47,11 +54,11 @@ TEST_P(Caches, ReadGivesBackWhatWasAppended) {
 
     SCOPED_TRACE("draw " + std::to_string(draw) + ", d" + std::to_string(spec.head_dim));
     const KeysAndValues stored = cache.read(slots);
-    EXPECT_LT(relative_error(stored.k, k.values()), error_bound(format()));
-    EXPECT_LT(relative_error(stored.v, v.values()), error_bound(format()));
+    EXPECT_LT(relative_error(stored.k, k.values()), error_bounds(format()).k);
+    EXPECT_LT(relative_error(stored.v, v.values()), error_bounds(format()).v);
     const KeysAndValues rounded = cache.read(slots, draw % 2);
-    EXPECT_LT(relative_error(rounded.k, stored.k), error_bound(draw % 2));
-    EXPECT_LT(relative_error(rounded.v, stored.v), error_bound(draw % 2));
+    EXPECT_LT(relative_error(rounded.k, stored.k), error_bounds(draw % 2).k);
+    EXPECT_LT(relative_error(rounded.v, stored.v), error_bounds(draw % 2).v);
   }
 }
 
@@ -106,8 +113,8 @@ TEST_P(Caches, NanIsKeptInItsOwnRow) {
   const KeysAndValues spoilt = cache.read({0});
   EXPECT_TRUE(std::isnan(spoilt.k[0]) && std::isnan(spoilt.v[0]));
   const KeysAndValues next = cache.read({1});
-  EXPECT_LT(relative_error(next.k, std::vector<double>(128, 1)), 2 * error_bound(format()));
-  EXPECT_LT(relative_error(next.v, std::vector<double>(128, 1)), 2 * error_bound(format()));
+  EXPECT_LT(relative_error(next.k, std::vector<double>(128, 1)), 2 * error_bounds(format()).k);
+  EXPECT_LT(relative_error(next.v, std::vector<double>(128, 1)), 2 * error_bounds(format()).v);
 }
 
 TEST_P(Caches, NoTokensIsNoError) {
@@ -150,6 +157,68 @@ TEST_P(Fp8Caches, EveryInputRoundsToNearestAndSaturates) {
 
 THRUD_TEST_SUITE(PackedCaches, packed_targets());
 
+// The first candidate scale alone gives 0.0265 in e2m3 and 0.100 in int4.
+TEST_P(PackedCaches, TheScaleSearchLowersTheError) {
+  Cache cache(device(), {.format = format(), .num_pages = 64, .head_dim = 64});
+  Random random(0);
+  Tensor rows(device(), cache.rows(1024), [&](int, int, int) { return random.normal(); });
+  check(cache.append(rows, rows, first_slots(1024)));
+  const KeysAndValues stored = cache.read(first_slots(1024));
+  EXPECT_LT(relative_error(stored.k, rows.values()), format() == THRUD_FORMAT_INT4 ? 0.096 : 0.025);
+  EXPECT_LT(relative_error(stored.v, rows.values()), format() == THRUD_FORMAT_FP6 ? 0.025 : 0.096);
+}
+
+// To within the rounding of the scale to bf16.
+TEST_P(PackedCaches, TheErrorIsAtRightAnglesToTheRow) {
+  Cache cache(device(), {.format = format(), .num_pages = 16, .head_dim = 64});
+  Tensor rows(device(), cache.rows(256), noise_values(0));
+  check(cache.append(rows, rows, first_slots(256)));
+  const std::vector<double> given = rows.values();
+  const KeysAndValues stored = cache.read(first_slots(256));
+  for (size_t first = 0; first < given.size(); first += 64) {
+    const auto along_row = [&](const std::vector<double>& x) {
+      return std::inner_product(&given[first], &given[first] + 64, &x[first], 0.0);
+    };
+    ASSERT_NEAR(along_row(stored.k) / along_row(given), 1, 0.004);
+    ASSERT_NEAR(along_row(stored.v) / along_row(given), 1, 0.004);
+  }
+}
+
+// A GPU encodes a few rows with more threads each than it gives to many.
+TEST_P(PackedCaches, BytesDoNotDependOnHowManyTokensAreAppended) {
+  constexpr int kFew = 16;
+  constexpr int kMany = 1024;
+  for (const int head_dim : {64, 128, 256}) {
+    CacheSpec spec{.format = format(), .num_pages = kMany / 16, .head_dim = head_dim};
+    spec.draw_scales(head_dim);
+    Cache cache(device(), spec);
+    Tensor many(device(), cache.rows(kMany), noise_values(0));
+    check(cache.append(many, many, first_slots(kMany)));
+    const std::vector<uint8_t> at_once = cache.memory.bytes();
+    Tensor other(device(), cache.rows(kFew), noise_values(1));
+    check(cache.append(other, other, first_slots(kFew)));
+    EXPECT_FALSE(cache.memory.bytes() == at_once);
+    Tensor few(device(), cache.rows(kFew), noise_values(0));
+    check(cache.append(few, few, first_slots(kFew)));
+    EXPECT_TRUE(cache.memory.bytes() == at_once) << "d" << head_dim;
+  }
+}
+
+TEST_P(PackedCaches, ExtremeRowsVanishStayFiniteOrAreMarked) {
+  static constexpr float kSizes[] = {1e-39, 1e-34, 1e36, INFINITY};
+  Cache cache(device(), {.format = format()});
+  Tensor rows(device(), cache.rows(4),
+              [](int token, int, int c) { return c == 3 ? kSizes[token] : 0; });
+  check(cache.append(rows, rows, first_slots(4)));
+  const KeysAndValues stored = cache.read(first_slots(4));
+  for (const std::vector<double>& side : {stored.k, stored.v}) {
+    EXPECT_EQ(side[3], 0);
+    EXPECT_NEAR(side[128 + 3] / kSizes[1], 1, 0.01);
+    EXPECT_NEAR(side[256 + 3] / kSizes[2], 1, 0.01);
+    EXPECT_TRUE(std::isnan(side[384 + 3]));
+  }
+}
+
 TEST_P(PackedCaches, EachRowHasItsOwnRange) {
   Cache cache(device(), {.format = format(), .num_pages = 2});
   Tensor rows(device(), cache.rows(31), [](int token, int, int c) {
@@ -160,8 +229,8 @@ TEST_P(PackedCaches, EachRowHasItsOwnRange) {
   for (int64_t token = 0; token < 31; ++token) {
     const std::vector<double> row(&given[token * 128], &given[token * 128] + 128);
     const KeysAndValues stored = cache.read({token});
-    EXPECT_LT(relative_error(stored.k, row), 1.4 * error_bound(format())) << "1e" << token - 15;
-    EXPECT_LT(relative_error(stored.v, row), 1.4 * error_bound(format())) << "1e" << token - 15;
+    EXPECT_LT(relative_error(stored.k, row), 1.4 * error_bounds(format()).k) << "1e" << token - 15;
+    EXPECT_LT(relative_error(stored.v, row), 1.4 * error_bounds(format()).v) << "1e" << token - 15;
   }
 }
 

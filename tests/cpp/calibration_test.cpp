@@ -93,7 +93,8 @@ TEST_P(Calibration, OutlierKeysCostNoAccuracy) {
   for (Case* call : {&plain, &offset, &gains, &dead_key, &dead_query}) calibrate(device(), *call);
   dead_key.k = dead_query.q = noise_times(1);
   const double bound = 1.25 * storage_error(device(), plain);
-  EXPECT_GT(uncalibrated, 3 * bound);
+  // Most of k6v4's error is in V, which outlier keys leave alone.
+  EXPECT_GT(uncalibrated, (format() == THRUD_FORMAT_K6V4 ? 1.5 : 3) * bound);
   EXPECT_LT(storage_error(device(), offset), bound);
   EXPECT_LT(storage_error(device(), gains), bound);
   EXPECT_LT(storage_error(device(), dead_key), bound);

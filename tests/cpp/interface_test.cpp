@@ -17,8 +17,8 @@ testing::AssertionResult refused(thrud_status status, const std::string& words) 
 TEST(Interface, VersionIsTheHeaders) { EXPECT_STREQ(thrud_version(), THRUD_VERSION); }
 
 TEST(Interface, FormatsKeepTheirIdsNamesAndSizes) {
-  const std::pair<const char*, int> formats[] = {
-      {"bf16", 512}, {"fp16", 512}, {"fp8", 256}, {"fp6", 196}};
+  const std::pair<const char*, int> formats[] = {{"bf16", 512}, {"fp16", 512}, {"fp8", 256},
+                                                 {"fp6", 196},  {"k6v4", 164}, {"int4", 132}};
   ASSERT_EQ(thrud_format_count(), std::ssize(formats));
   for (thrud_format format = 0; format < thrud_format_count(); ++format) {
     EXPECT_STREQ(thrud_format_name(format), formats[format].first);

@@ -23,7 +23,7 @@ TEST_P(Numerics, LongSumsStayAccurate) {
   call.out_dtype = THRUD_DTYPE_FP32;
   call.max_length = kLength;
   Scene scene(device().with_workers(1), call);
-  const double stored = scene.reference().out[0];
+  const double stored = scene.reference().out.back();
   std::ranges::fill(scene.page_table.host(), scene.placement.page_table[0]);
   scene.page_table.push();
   for (const int length : {1024, kLength}) {

@@ -37,8 +37,13 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["bf16", "fp16", "fp8", "fp6"])
+@pytest.fixture(params=["bf16", "fp16", "fp8", "fp6", "k6v4", "int4"])
 def format(request):
+    return request.param
+
+
+@pytest.fixture(params=["fp6", "k6v4", "int4"])
+def packed_format(request):
     return request.param
 
 

@@ -91,8 +91,8 @@ def test_strided_q_and_out_give_the_same_bits(format, device, tokens, strides):
     assert memory[1].isfinite().sum() == out.numel()
 
 
-def test_expanded_and_strided_inputs_are_read_as_torch_means_them(device):
-    batch = Batch("fp6", device, [40, 40, 40], heads=(4, 2))
+def test_expanded_and_strided_inputs_are_read_as_torch_means_them(packed_format, device):
+    batch = Batch(packed_format, device, [40, 40, 40], heads=(4, 2))
     batch.cache.append(
         batch.k[:1].expand_as(batch.k), batch.v[:, :1].expand_as(batch.v), batch.slots
     )
@@ -157,6 +157,16 @@ def test_value_range(format, device, values):
     assert_rows(batch.attend(), values, 0.04)
 
 
+@pytest.mark.parametrize("format", ["k6v4", "int4"])
+def test_value_range_in_four_bits(format, device):
+    """A row with one channel is flat once rotated, so four bits hold it."""
+    batch = Batch(format, device, [1, 1, 1])
+    batch.v.zero_()
+    batch.v[..., 5] = torch.tensor([[600], [1e-4], [0]], device=device)
+    batch.store()
+    assert_rows(batch.attend()[..., 5:6], [600, 1e-4, 0])
+
+
 def test_very_negative_logits(device):
     batch = Batch("bf16", device, [2])
     batch.q.fill_(64)
@@ -187,8 +197,8 @@ def test_lse_and_merge(device):
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
-def test_the_workspace_asked_for_is_enough_and_needed(device, batch_invariant):
-    batch = Batch("fp6", device, [600] * 8, [3] * 8, heads=(64, 8))
+def test_the_workspace_asked_for_is_enough_and_needed(packed_format, device, batch_invariant):
+    batch = Batch(packed_format, device, [600] * 8, [3] * 8, heads=(64, 8))
     size = workspace_for(batch, batch_invariant=batch_invariant)
     memory = torch.full((size + 512,), 0xA5, dtype=torch.uint8, device=device)
     batch.check(batch.attend(workspace=memory[256:-256], batch_invariant=batch_invariant))

@@ -52,10 +52,10 @@ def test_trees(format, device, picks, context, shape, options):
 
 
 @given(REQUESTS, SHAPES, OPTIONS)
-def test_the_packaged_reference_agrees(device, requests, shape, options):
+def test_the_packaged_reference_agrees(packed_format, device, requests, shape, options):
     torch.manual_seed(0)
     options = {name: options[name] for name in options.keys() - {"batch_invariant", "max_q_len"}}
-    batch = Batch("fp6", device, *zip(*requests, strict=True), **shape)
+    batch = Batch(packed_format, device, *zip(*requests, strict=True), **shape)
     out, lse = thrud.reference_attention(
         batch.q, batch.cache, batch.table, batch.seq_lens, q_starts=batch.q_starts, **options
     )
@@ -66,10 +66,10 @@ def test_the_packaged_reference_agrees(device, requests, shape, options):
 
 
 @given(st.integers(1, 6), st.integers(0, 6), SHAPES)
-def test_merging_two_parts_gives_the_whole(device, first_pages, last_pages, shape):
+def test_merging_two_parts_gives_the_whole(packed_format, device, first_pages, last_pages, shape):
     torch.manual_seed(0)
     first, last = first_pages * shape["page"], last_pages * shape["page"]
-    batch = Batch("fp6", device, [first + last], [3], **shape)
+    batch = Batch(packed_format, device, [first + last], [3], **shape)
     parts = [
         thrud.attention(
             batch.q, batch.cache, table, ints([length], device), causal=False, return_lse=True

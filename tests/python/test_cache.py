@@ -9,6 +9,8 @@ from harness import STORED_TYPES, Batch, ints, relative_error
 import thrud
 
 PAGES, PAGE, HEADS, DIM = 6, 32, 2, 64
+# The relative errors of normal keys and values.
+PACKED_ERRORS = {"fp6": (0.026, 0.026), "k6v4": (0.026, 0.105), "int4": (0.105, 0.105)}
 SIZES = {"2": 2, "p": PAGES, "t": PAGE, "h": HEADS, "d": DIM}
 
 
@@ -21,7 +23,8 @@ def engine_cache(layout, dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("format", "size"), [("bf16", 512), ("fp16", 512), ("fp8", 256), ("fp6", 196)]
+    ("format", "size"),
+    [("bf16", 512), ("fp16", 512), ("fp8", 256), ("fp6", 196), ("k6v4", 164), ("int4", 132)],
 )
 def test_bytes_a_token(format, size):
     cache = thrud.PagedCache(5, 48, 3, 128, format=format)
@@ -32,10 +35,11 @@ def test_bytes_a_token(format, size):
 
 def test_read_gives_back_what_was_appended(format, device):
     batch = Batch(format, device, [70, 9], heads=(2, 2))
-    for read, given in zip(batch.cache.read(batch.slots), (batch.k, batch.v), strict=True):
+    for side, given in enumerate((batch.k, batch.v)):
+        read = batch.cache.read(batch.slots)[side]
         assert read.dtype == torch.float32
-        if format == "fp6":
-            assert relative_error(read, given) < 0.035
+        if format in PACKED_ERRORS:
+            assert relative_error(read, given) < PACKED_ERRORS[format][side]
         else:
             assert torch.equal(read, given.to(STORED_TYPES[format]).float())
 
@@ -99,8 +103,8 @@ def test_an_expanded_scale_is_one_scale(device):
 
 
 @pytest.mark.parametrize("view", ["flat", "typed", "permuted", "one layer of two"])
-def test_from_buffer_takes_an_engines_views(device, view):
-    size = thrud.page_bytes("fp6", 16, 2, 64)
+def test_from_buffer_takes_an_engines_views(packed_format, device, view):
+    size = thrud.page_bytes(packed_format, 16, 2, 64)
     memory = torch.zeros(3, 2, size, dtype=torch.uint8, device=device)
     layer = memory[:, 1] if view == "one layer of two" else memory.view(6, size)[:3]
     data = {
@@ -108,8 +112,10 @@ def test_from_buffer_takes_an_engines_views(device, view):
         "typed": layer.view(torch.bfloat16),
         "permuted": layer.unflatten(1, (2, 16, -1)).transpose(1, 2),
     }.get(view, layer)
-    cache = thrud.PagedCache.from_buffer(data, page_size=16, kv_heads=2, head_dim=64, format="fp6")
-    Batch("fp6", device, [48], heads=(2, 2), dim=64, cache=cache).check()
+    cache = thrud.PagedCache.from_buffer(
+        data, page_size=16, kv_heads=2, head_dim=64, format=packed_format
+    )
+    Batch(packed_format, device, [48], heads=(2, 2), dim=64, cache=cache).check()
     assert torch.equal(cache.data, layer)
     assert memory.count_nonzero() == layer.count_nonzero() > 0
 

@@ -40,8 +40,8 @@ def test_running_sums_equal_one_fit(device):
 
 
 @pytest.mark.parametrize("outlier", ["offset", "gain", "dead in the sample"])
-def test_outlier_keys_cost_no_accuracy(device, outlier):
-    batch = Batch("fp6", device, [512], [64])
+def test_outlier_keys_cost_no_accuracy(packed_format, device, outlier):
+    batch = Batch(packed_format, device, [512], [64])
     plain = relative_error(batch.attend(), batch.expected(exact=True)[0])
     if outlier == "offset":
         batch.k[..., :8] += torch.tensor([200, -200] * 4, device=device)

@@ -86,8 +86,8 @@ def test_reduce_overhead_captures_the_cache_where_it_is():
     assert not counters["inductor"]["cudagraph_skips"]
 
 
-def test_every_option_reaches_the_kernel(device):
-    batch = Batch("fp6", device, [40, 33], [1, 2])
+def test_every_option_reaches_the_kernel(packed_format, device):
+    batch = Batch(packed_format, device, [40, 33], [1, 2])
     batch.q.requires_grad_()
     options = {
         "scale": 0.2,

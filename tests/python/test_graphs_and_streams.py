@@ -34,8 +34,8 @@ def test_a_graph_replays_with_other_lengths_and_rows(format):
 
 
 @pytest.mark.cuda
-def test_a_graph_of_every_call_sees_a_new_calibration():
-    batch = Batch("fp6", "cuda", [200], [4])
+def test_a_graph_of_every_call_sees_a_new_calibration(packed_format):
+    batch = Batch(packed_format, "cuda", [200], [4])
 
     def step():
         batch.store()

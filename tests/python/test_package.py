@@ -39,6 +39,19 @@ assert loaded() and "torch" not in sys.modules
     assert result.returncode == 0, result.stderr
 
 
+def test_int4_alone_says_what_it_costs_and_only_once():
+    result = run_python(
+        """
+import sys, thrud
+for format in (*thrud.formats(), "int4"):
+    print(f"[{format}]", end="", file=sys.stderr)
+    thrud.PagedCache(1, 16, 1, 64, format=format)
+"""
+    )
+    assert result.stderr.count("costs accuracy") == 1
+    assert "[int4]Thrud: int4 costs accuracy" in result.stderr
+
+
 def test_first_use_needs_no_compiler_and_writes_nothing(device, tmp_path):
     home = tmp_path / "home"
     home.mkdir(mode=0o555)
@@ -73,8 +86,8 @@ def test_public_names():
 
 
 def test_questions_about_the_build(device):
-    assert thrud.formats() == ("bf16", "fp16", "fp8", "fp6")
-    assert [name for name in thrud.formats() if thrud.is_packed(name)] == ["fp6"]
+    assert thrud.formats() == ("bf16", "fp16", "fp8", "fp6", "k6v4", "int4")
+    assert [name for name in thrud.formats() if thrud.is_packed(name)] == ["fp6", "k6v4", "int4"]
     assert thrud.supports("fp6", 1056, 4, 256)
     assert not thrud.supports("fp6", 16, 4, 96)
     assert not thrud.supports("fp7", 16, 4, 64)

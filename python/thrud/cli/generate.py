@@ -19,7 +19,7 @@ def generate(
     prompt_file: Annotated[
         Path | None, typer.Option("--prompt-file", "-f", help="Read the prompt from this file.")
     ] = None,
-    kv: Annotated[str, typer.Option(help="The cache format: fp6, fp8, bf16 or fp16.")] = "fp6",
+    kv: Annotated[str, typer.Option(help="fp6, k6v4, int4, fp8, bf16 or fp16.")] = "fp6",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,

@@ -5,40 +5,96 @@
 
 namespace thrud::cpu::THRUD_SET {
 
-// encode_e2m3 for a vector. The code rises by 8, 4 and then 2 for each unit of magnitude.
-THRUD_INLINE Words encode_e2m3_lanes(Floats x) {
-  const Floats magnitude = smaller(as<Floats>(magnitude_bits(x)), splat(kE2m3Max));
-  const Ints from_two = smaller(Isa::round(magnitude * 4) + 8, Isa::round(magnitude * 2) + 16);
-  return as<Words>(smaller(Isa::round(magnitude * 8), from_two)) | (as<Words>(x) >> 26 & 32);
+struct RoundedLanes {
+  Floats magnitudes;
+  Words codes;
+};
+
+// Each code's `round`, for a vector. Subnormals are slow here, so e2m3's are put in [0.5, 1).
+THRUD_INLINE RoundedLanes round_lanes(packed::E2m3 /*code*/, Floats shares, float peak) {
+  const Floats lifted =
+      larger(shares * peak, Isa::multiply_add(shares, splat(peak / 2), splat(0.5F)));
+  const Words bits = (as<Words>(lifted) + 0x80000) & 0xFFF00000;
+  return {smaller(as<Floats>(bits), 2 * as<Floats>(bits) - 1), (bits >> 20) - (126 << 3)};
+}
+
+THRUD_INLINE RoundedLanes round_lanes(packed::Int4 /*code*/, Floats shares, float peak) {
+  const auto bits =
+      as<Words>(smaller(Isa::multiply_add(shares, splat(peak), splat(24)), splat(24 + kInt4Max)));
+  return {as<Floats>((bits & 0xFFF80000) | 0x40000) - 24, bits >> 19 & 15};
+}
+
+struct RowScale {
+  uint16_t code;  // bf16.
+  float peak;
+};
+
+// Also fills `shares`.
+template <class Code>
+RowScale choose_scale(const Row& row, Row& shares) {
+  Ints largest_bits{};
+  for (int c = 0; c < row.size; c += kLanes) {
+    largest_bits = larger(largest_bits, magnitude_bits(row.vector(c)));
+  }
+  const float largest = as<Floats>(largest_lane(largest_bits))[0];
+  const float unit = packed::unit_of(largest);
+
+  Floats squared_shares{};
+  Floats products[packed::kScaleCandidates] = {};
+  Floats squares[packed::kScaleCandidates] = {};
+  for (int c = 0; c < row.size; c += kLanes) {
+    const Floats share = as<Floats>(magnitude_bits(row.vector(c))) * unit;
+    store(shares.at + c, share);
+    squared_shares += share * share;
+    THRUD_UNROLL
+    for (int i = 0; i < packed::kScaleCandidates; ++i) {
+      const Floats rounded = round_lanes(Code{}, share, Code::peak(i)).magnitudes;
+      products[i] += share * rounded;
+      squares[i] += rounded * rounded;
+    }
+  }
+
+  int chosen = 0;
+  packed::Match best{};
+  for (int i = 0; i < packed::kScaleCandidates; ++i) {
+    const packed::Match match{sum_of_lanes(products[i]), sum_of_lanes(squares[i])};
+    if (i > 0 && match.rank(i) < best.rank(chosen)) continue;
+    chosen = i;
+    best = match;
+  }
+  return {best.scale(largest, sum_of_lanes(squared_shares)), Code::peak(chosen)};
 }
 
 // `codes` is the token's row in the first chunk. Returns the scale.
-inline uint16_t write_fp6(const Row& row, uint8_t* codes) {
-  Ints largest{};
-  for (int c = 0; c < row.size; c += kLanes) {
-    largest = larger(largest, magnitude_bits(row.vector(c)));
-  }
-  const fp6::RowScale scale = fp6::row_scale(as<Floats>(largest_lane(largest))[0]);
-
-  for (int first = 0; first < row.size; first += fp6::kGroupChannels) {
-    uint32_t code[fp6::kGroupChannels];
-    for (int c = 0; c < fp6::kGroupChannels; c += kLanes) {
-      store(code + c, encode_e2m3_lanes(row.vector(first + c) * scale.inverse));
+template <class Code>
+uint16_t write_codes(const Row& row, uint8_t* codes) {
+  Row shares(row.size);
+  const RowScale scale = choose_scale<Code>(row, shares);
+  for (int first = 0; first < row.size; first += packed::kGroupChannels) {
+    uint32_t code[packed::kGroupChannels];
+    for (int c = 0; c < packed::kGroupChannels; c += kLanes) {
+      const auto negative = as<Words>(as<Ints>(row.vector(first + c)) >> 31);
+      store(code + c, round_lanes(Code{}, shares.vector(first + c), scale.peak).codes ^
+                          (negative & Code::kNegation));
     }
-    uint16_t words[3][8] = {};
+    uint16_t words[Code::kChunks][8] = {};
     THRUD_UNROLL
     for (int j = 0; j < 8; ++j) {
       for (int u = 0; u < 8; ++u) {
-        words[j / 4][u] |= fp6::nibble_bits(code[8 * j + u], j);
-        words[2][u] |= fp6::pair_bits(code[8 * j + u], j);
+        words[j / 4][u] |= packed::nibble_bits<Code>(code[8 * j + u], j);
+        if constexpr (Code::kChunks == 3) words[2][u] |= packed::pair_bits(code[8 * j + u], j);
       }
     }
     for (const auto& chunk_row : words) {
-      memcpy(codes, chunk_row, fp6::kChunkRowBytes);
-      codes += fp6::kChunkBytes;
+      memcpy(codes, chunk_row, packed::kChunkRowBytes);
+      codes += packed::kChunkBytes;
     }
   }
   return scale.code;
+}
+
+inline uint16_t write_packed(const Row& row, int bits, uint8_t* codes) {
+  return bits == 4 ? write_codes<packed::Int4>(row, codes) : write_codes<packed::E2m3>(row, codes);
 }
 
 inline void transform_key(const Cache& cache, int head, Row& key) {
@@ -66,17 +122,20 @@ inline void append_row(const SlotProblem& problem, int token, int head) {
   const Cache& cache = problem.cache;
   const TokenPlace at = cache.place(problem.slots[token]);
   Row key(problem.k, token, head);
-  const Row value(problem.v, token, head);
-  if (cache.format != Format::kFp6) {
+  Row value(problem.v, token, head);
+  const FormatInfo info = format_info(cache.format);
+  if (!info.packed) {
     write_plain(key, cache.format, cache.keys, at, head);
     write_plain(value, cache.format, cache.values, at, head);
     return;
   }
   transform_key(cache, head, key);
-  const BlockLayout layout = block_layout(Format::kFp6, cache.head_dim);
+  if (info.rotates_values()) value.rotate();
+  const BlockLayout layout = block_layout(cache.format, cache.head_dim);
   uint8_t* block = cache.keys.block(at.page, head, at.block);
-  uint8_t* codes = block + int64_t{at.token} * fp6::kChunkRowBytes;
-  const uint16_t scales[] = {write_fp6(key, codes), write_fp6(value, codes + layout.values_at())};
+  uint8_t* codes = block + int64_t{at.token} * packed::kChunkRowBytes;
+  const uint16_t scales[] = {write_packed(key, info.key_bits, codes),
+                             write_packed(value, info.value_bits, codes + layout.values_at())};
   memcpy(block + layout.key_bytes + at.token * sizeof scales, scales, sizeof scales);
 }
 

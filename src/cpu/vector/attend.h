@@ -137,6 +137,7 @@ class alignas(kCacheLineBytes) PieceAttention {
       }
     }
     numerator.scale(Codec::kCellValue * problem_.cache.values.scale(piece_.head));
+    if (format_info(problem_.cache.format).rotates_values()) numerator.unrotate();
     const Denominator denominator{softmax_[row].top, sum_of_lanes(softmax_[row].sums),
                                   problem_.softcap == 0 ? shifts_[row] : 0};
     if (piece_.count == 1) {

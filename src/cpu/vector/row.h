@@ -32,11 +32,26 @@ struct Row {
 
   // x = R x, as core/rotation.h defines it.
   void rotate() {
+    apply_signs();
+    apply_hadamard();
+  }
+
+  void unrotate() {
+    apply_hadamard();
+    apply_signs();
+  }
+
+ private:
+  // x = signs * x / sqrt(d).
+  void apply_signs() {
     const Floats norm = splat(1 / std::sqrt(static_cast<float>(size)));
     for (int c = 0; c < size; c += kLanes) {
-      const Floats x = vector(c) * select(rotation_signs(c / 64) >> (c % 64), -norm, norm);
-      store(at + c, hadamard_of_lanes(x));
+      store(at + c, vector(c) * select(rotation_signs(c / 64) >> (c % 64), -norm, norm));
     }
+  }
+
+  void apply_hadamard() {
+    for (int c = 0; c < size; c += kLanes) store(at + c, hadamard_of_lanes(vector(c)));
     for (int half = kLanes; half < size; half *= 2) {
       for (int pair = 0; pair < size / 2; pair += kLanes) {
         const int c = pair + (pair & -half);
@@ -48,7 +63,6 @@ struct Row {
     }
   }
 
- private:
   // The compiler vectorises a loop once it knows the type.
   template <class Loop>
   THRUD_INLINE static void with_constant(Dtype dtype, Loop loop) {

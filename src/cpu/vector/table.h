@@ -3,7 +3,7 @@
 
 #include "cpu/vector/append.h"
 #include "cpu/vector/attend.h"
-#include "cpu/vector/fp6_codec.h"
+#include "cpu/vector/packed_codec.h"
 #include "cpu/vector/plain_codec.h"
 
 namespace thrud::cpu::THRUD_SET {
@@ -27,7 +27,11 @@ inline void attend(const AttentionProblem& problem, const Piece& piece, const Pa
     case Format::kFp8:
       return attend_with<PlainCodec<Format::kFp8>>(problem, piece, partials, scratch);
     case Format::kFp6:
-      return attend_with<Fp6Codec>(problem, piece, partials, scratch);
+      return attend_with<PackedCodec<Format::kFp6>>(problem, piece, partials, scratch);
+    case Format::kK6v4:
+      return attend_with<PackedCodec<Format::kK6v4>>(problem, piece, partials, scratch);
+    case Format::kInt4:
+      return attend_with<PackedCodec<Format::kInt4>>(problem, piece, partials, scratch);
   }
 }
 

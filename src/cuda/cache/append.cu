@@ -1,137 +1,226 @@
+// Attention waits for these kernels, so they work out all that they can before their own wait.
 #include <cuda_fp8.h>
 
-#include "core/decode.h"
+#include "cuda/cache/packed_row.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/row.cuh"
+#include "cuda/ptx/memory.cuh"
 
 namespace thrud::cuda {
 namespace {
 
-constexpr int kThreads = 64;
+constexpr int kBlockWarps = packed::kScaleCandidates;
+constexpr int kThreads = kBlockWarps * ptx::kWarpSize;
+constexpr int kPlainLaneChannels = 8;
 
-// Where a lane's row goes. Lanes with nowhere to write still take part in the shuffles.
-struct Target {
-  Part part;
-  int head;
-  bool wanted;
-  TokenPlace at;
+struct Append : SlotProblem {
+  uint64_t pages_per_slot;  // 2^64 / page_size, rounded up: exact for slots under 2^40.
+};
+
+// One row's way from k or v into the cache. blockIdx.y chooses keys or values.
+class Route {
+ public:
+  THRUD_DEVICE Route(const Append& append, int row)
+      : append_(append), head_(row % append.k.heads), slot_(append.slots + row / append.k.heads) {
+    const Tensor& tensor = part() == Part::kKey ? append.k : append.v;
+    const CacheSide& side = part() == Part::kKey ? append.cache.keys : append.cache.values;
+    source_ = tensor.row(row / append.k.heads, head_);
+    dtype_ = tensor.dtype;
+    side_ = side;
+    side_.data = side.block(0, head_, 0);
+    ptx::prefetch_line(slot_);
+  }
+
+  THRUD_DEVICE static Part part() { return static_cast<Part>(blockIdx.y); }
+  [[nodiscard]] THRUD_DEVICE int head() const { return head_; }
+  [[nodiscard]] THRUD_DEVICE const uint8_t* source() const { return source_; }
+  [[nodiscard]] THRUD_DEVICE Dtype dtype() const { return dtype_; }
+  [[nodiscard]] THRUD_DEVICE const CacheSide& side() const { return side_; }
+
+  struct Target {
+    bool wanted;
+    uint8_t* block;
+    int token;
+  };
+
+  // After the wait.
+  [[nodiscard]] THRUD_DEVICE Target target() const {
+    const int64_t slot = *slot_;
+    const auto page = static_cast<uint32_t>(__umul64hi(slot, append_.pages_per_slot));
+    const uint32_t offset = static_cast<uint32_t>(slot) - page * append_.cache.page_size;
+    return {append_.cache.holds_slot(slot),
+            side_.data + page * side_.page_stride + offset / kBlockTokens * side_.block_stride,
+            static_cast<int>(offset % kBlockTokens)};
+  }
+
+ private:
+  const Append& append_;
+  int head_;
+  const int64_t* slot_;
+  const uint8_t* source_;
+  Dtype dtype_;
+  CacheSide side_;
 };
 
 template <int kDim>
-THRUD_DEVICE void store_fp6(const Cache& cache, const Target& target, const RowSlice<kDim>& row) {
-  const fp6::RowScale scale = fp6::row_scale(row.largest_magnitude());
-  const int first = RowSlice<kDim>::first_channel();
-  const int field = first % fp6::kGroupChannels / 8;
+__global__ void __launch_bounds__(kThreads) append_plain(const __grid_constant__ Append append) {
+  using Row = RowSlice<kDim, kPlainLaneChannels>;
+  ptx::let_successor_start();
+  const int index =
+      ptx::block_index() * (kThreads / Row::kLanes) + ptx::thread_index() / Row::kLanes;
+  if (index >= append.k.tokens * append.k.heads) return;
+  const Route route(append, index);
+  ptx::prefetch_line(route.source() + 2 * Row::first_channel());
 
-  // Two lanes share each word of a nibble chunk, and four each word of the third chunk.
-  uint32_t nibbles[4] = {};
-  uint32_t pairs[4] = {};
-#pragma unroll
-  for (int i = 0; i < kSliceChannels; ++i) {
-    const uint32_t code = encode_e2m3(row.x[i] * scale.inverse);
-    nibbles[i % 8 / 2] |= fp6::nibble_bits(code, i / 8) << (i % 2 * 16);
-    pairs[i % 8 / 2] |= fp6::pair_bits(code, i / 8) << (i % 2 * 16);
+  ptx::wait_for_predecessor();
+  const Route::Target target = route.target();
+  const auto raw = load_slice<kPlainLaneChannels>(route.source(), Row::first_channel());
+  const float scale = route.side().scale(route.head());
+  uint8_t* stored = target.block + target.token * route.side().token_stride;
+  const int lane = Row::first_channel() / kPlainLaneChannels;
+  if (append.cache.format != Format::kFp8) {
+    if (target.wanted) reinterpret_cast<uint4*>(stored)[lane] = raw.half(0);
+    return;
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    nibbles[i] <<= 4 * (field % 4);
-    nibbles[i] |= __shfl_xor_sync(ptx::kAllLanes, nibbles[i], 1);
-    pairs[i] >>= field;
-    pairs[i] |= __shfl_xor_sync(ptx::kAllLanes, pairs[i], 1);
-    pairs[i] |= __shfl_xor_sync(ptx::kAllLanes, pairs[i], 2);
-  }
-  if (!target.wanted) return;
-
-  constexpr BlockLayout kBlock = block_layout(Format::kFp6, kDim);
-  uint8_t* block = cache.keys.block(target.at.page, target.head, target.at.block);
-  uint8_t* group = block + (target.part == Part::kKey ? 0 : kBlock.values_at()) +
-                   first / fp6::kGroupChannels * fp6::kGroupBytes +
-                   target.at.token * fp6::kChunkRowBytes;
-  const auto store_chunk = [&](int chunk, const uint32_t (&x)[4]) {
-    *reinterpret_cast<uint4*>(group + chunk * fp6::kChunkBytes) = {x[0], x[1], x[2], x[3]};
-  };
-  if (field % 4 == 0) store_chunk(field / 4, nibbles);
-  if (field == 2) store_chunk(2, pairs);
-  if (first == 0) {
-    auto* scales = reinterpret_cast<uint16_t*>(block + kBlock.key_bytes);
-    scales[2 * target.at.token + static_cast<int>(target.part)] = scale.code;
-  }
-}
-
-template <int kDim>
-THRUD_DEVICE uint4 encode_fp8(const RowSlice<kDim>& row, float scale) {
+  const Row row = Row::widened(raw, route.dtype());
   const auto two = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({row.x[i] / scale, row.x[i + 1] / scale}, __NV_SATFINITE,
                                     __NV_E4M3);
   };
-  const auto four = [&](int i) { return two(i) | two(i + 2) << 16; };
-  return {four(0), four(4), four(8), four(12)};
+  const uint2 codes{two(0) | two(2) << 16, two(4) | two(6) << 16};
+  if (target.wanted) reinterpret_cast<uint2*>(stored)[lane] = codes;
 }
 
-// blockIdx.y chooses keys or values.
+// A lane's channels of a calibration array, which may be absent.
 template <int kDim>
-__global__ void __launch_bounds__(kThreads)
-    append_rows(const __grid_constant__ SlotProblem problem) {
-  using Row = RowSlice<kDim>;
-  const Cache& cache = problem.cache;
-  const auto part = static_cast<Part>(blockIdx.y);
-  const Tensor& source = part == Part::kKey ? problem.k : problem.v;
-  const int rows = source.tokens * source.heads;
-  const int index =
-      ptx::block_index() * (kThreads / Row::kLanes) + ptx::thread_index() / Row::kLanes;
-  const int token = lesser(index, rows - 1) / source.heads;
-  const int head = index % source.heads;
+class LaneCalibration {
+ public:
+  using Fields = LaneFields<kDim>;
 
-  ptx::take_turn();
-  const int64_t slot = problem.slots[token];
-  const RawSlice raw = load_slice(source.row(token, head), Row::first_channel());
-  const bool transformed = part == Part::kKey && format_info(cache.format).packed;
-  const Row offset = Row::calibration(transformed ? cache.key_offset : nullptr, head, 0);
-  const Row gain = Row::calibration(transformed ? cache.key_gain : nullptr, head, 1);
-  const Target target{part, head, index < rows && cache.holds_slot(slot), cache.place(slot)};
-
-  Row row = Row::widened(raw, source.dtype);
-  if (transformed) {
-#pragma unroll
-    for (int i = 0; i < kSliceChannels; ++i)
-      row.x[i] = __fdividef(row.x[i] - offset.x[i], gain.x[i]);
-    row.apply_signs();
-    row.apply_hadamard();
+  THRUD_DEVICE LaneCalibration(const float* array, int head)
+      : first_(array == nullptr ? nullptr : array + head * kDim + Fields::first_channel()) {
+    if (array != nullptr) ptx::prefetch_line(array + head * kDim + ptx::lane_index() * kDim / 32);
   }
-  if (cache.format == Format::kFp6) {
-    store_fp6(cache, target, row);
-    return;
+
+  [[nodiscard]] THRUD_DEVICE typename Fields::Row load(float absent) const {
+    typename Fields::Row row;
+#pragma unroll
+    for (int i = 0; i < Fields::kCount; ++i) {
+      row.x[i] = first_ == nullptr ? absent : first_[i * Fields::kChannelStride];
+    }
+    return row;
+  }
+
+ private:
+  const float* first_;
+};
+
+template <int kDim, Format kFormat, Part kPart, int kRowWarps>
+THRUD_DEVICE void append_packed_row(const Append& append, const Route& route) {
+  using Fields = LaneFields<kDim>;
+  using Encoded = PackedRow<packed::CodeOf<kFormat, kPart>, kDim>;
+  constexpr bool kKey = kPart == Part::kKey;
+  constexpr bool kRotated = kKey || format_info(kFormat).rotates_values();
+  const auto* source = reinterpret_cast<const uint16_t*>(route.source()) + Fields::first_channel();
+  ptx::prefetch_line(source);
+  const LaneCalibration<kDim> offset(kKey ? append.cache.key_offset : nullptr, route.head());
+  const LaneCalibration<kDim> gain(kKey ? append.cache.key_gain : nullptr, route.head());
+  const uint64_t flips = rotation_signs(Fields::group()) >> Fields::first_channel() % 64;
+  float factors[Fields::kCount];
+#pragma unroll
+  for (int i = 0; i < Fields::kCount; ++i) {
+    factors[i] = ((flips >> i * Fields::kChannelStride & 1) != 0 ? -1.0F : 1.0F) / sqrtf(kDim);
+  }
+
+  ptx::wait_for_predecessor();
+  const Route::Target target = route.target();
+  uint16_t raw[Fields::kCount];
+#pragma unroll
+  for (int i = 0; i < Fields::kCount; ++i) raw[i] = source[i * Fields::kChannelStride];
+  const auto offsets = offset.load(0);
+  const auto gains = gain.load(1);
+
+  typename Fields::Row row;
+#pragma unroll
+  for (int i = 0; i < Fields::kCount; ++i) {
+    float x = ptx::unpack(route.dtype(), raw[i]).x;
+    if constexpr (kKey) x = quick_quotient(x - offsets.x[i], gains.x[i]);
+    // Never fused with the sums that follow, so that every kernel stores the same bytes.
+    row.x[i] = kRotated ? __fmul_rn(x, factors[i]) : x;
+  }
+  if constexpr (kRotated) row.apply_hadamard();
+  const auto encoded = Encoded::template best_of<kRowWarps>(row, ptx::warp_index() % kRowWarps);
+  if constexpr (kRowWarps > 1) {
+    if (!wins_in_block<kRowWarps>(encoded.rank())) return;
   }
   if (!target.wanted) return;
+  encoded.store(target.block + target.token * packed::kChunkRowBytes + Encoded::word_offset());
+  constexpr BlockLayout kLayout = block_layout(kFormat, kDim);
+  auto* scales =
+      reinterpret_cast<uint16_t*>(target.block + (kKey ? kLayout.key_bytes : -kLayout.scale_bytes));
+  if (ptx::lane_index() == 0) scales[2 * target.token + static_cast<int>(kPart)] = encoded.scale();
+}
 
-  const CacheSide& side = part == Part::kKey ? cache.keys : cache.values;
-  auto* stored = reinterpret_cast<uint4*>(side.block(target.at.page, head, target.at.block) +
-                                          target.at.token * side.token_stride);
-  const int lane = Row::first_channel() / kSliceChannels;
-  if (cache.format == Format::kFp8) {
-    stored[lane] = encode_fp8(row, side.scale(head));
+// The kRowWarps warps of a row share out its candidate scales. The bound of one block keeps the
+// compiler from saving registers by starting some loads only after others have ended.
+template <int kDim, Format kFormat, int kRowWarps>
+__global__ void __launch_bounds__(kThreads, 1)
+    append_packed(const __grid_constant__ Append append) {
+  ptx::let_successor_start();
+  int index = ptx::block_index();
+  if constexpr (kRowWarps == 1) {
+    index = index * kBlockWarps + ptx::uniform(ptx::warp_index());
+    if (index >= append.k.tokens * append.k.heads) return;
+  }
+  const Route route(append, index);
+  if (Route::part() == Part::kKey) {
+    append_packed_row<kDim, kFormat, Part::kKey, kRowWarps>(append, route);
   } else {
-    stored[2 * lane] = raw.half(0);
-    stored[2 * lane + 1] = raw.half(1);
+    append_packed_row<kDim, kFormat, Part::kValue, kRowWarps>(append, route);
+  }
+}
+
+template <auto kKernel>
+void launch_rows(const Append& append, int block_rows, const Queue& queue) {
+  const int blocks = ceil_div(append.k.tokens * append.k.heads, block_rows);
+  launch<kKernel>(queue, {dim3(blocks, 2), kThreads}, append);
+}
+
+// A block a row is the quickest while multiprocessors are idle, but repeats most of the work.
+template <int kDim, Format kFormat>
+void launch_packed(const Append& append, const Queue& queue) {
+  if (append.k.tokens * append.k.heads <= queue.sm_count) {
+    launch_rows<append_packed<kDim, kFormat, kBlockWarps>>(append, 1, queue);
+  } else {
+    launch_rows<append_packed<kDim, kFormat, 1>>(append, kBlockWarps, queue);
   }
 }
 
 template <int kDim>
-void launch_append(const SlotProblem& problem, const Queue& queue) {
-  const int blocks =
-      ceil_div(problem.k.tokens * problem.k.heads, kThreads / RowSlice<kDim>::kLanes);
-  launch<append_rows<kDim>>(queue, {dim3(blocks, 2), kThreads}, problem);
+void launch_append(const Append& append, const Queue& queue) {
+  switch (append.cache.format) {
+    case Format::kBf16:
+    case Format::kFp16:
+    case Format::kFp8:
+      return launch_rows<append_plain<kDim>>(append, kThreads * kPlainLaneChannels / kDim, queue);
+    case Format::kFp6:
+      return launch_packed<kDim, Format::kFp6>(append, queue);
+    case Format::kK6v4:
+      return launch_packed<kDim, Format::kK6v4>(append, queue);
+    case Format::kInt4:
+      return launch_packed<kDim, Format::kInt4>(append, queue);
+  }
 }
 
 }  // namespace
 
 void append(const SlotProblem& problem, const Queue& queue) {
+  const Append append{problem, UINT64_MAX / problem.cache.page_size + 1};
   if (problem.cache.head_dim == 64) {
-    launch_append<64>(problem, queue);
+    launch_append<64>(append, queue);
   } else if (problem.cache.head_dim == 128) {
-    launch_append<128>(problem, queue);
+    launch_append<128>(append, queue);
   } else {
-    launch_append<256>(problem, queue);
+    launch_append<256>(append, queue);
   }
 }
 

@@ -138,18 +138,6 @@ testing::AssertionResult same_bits(const Result& a, const Result& b) {
          << "; error " << error_of(a.out, b.out);
 }
 
-testing::AssertionResult tokens_equal(const Result& result, const std::vector<double>& values) {
-  const size_t each = result.out.size() / values.size();
-  for (size_t i = 0; i < result.out.size(); ++i) {
-    const double expected = values.at(i / each);
-    if (!(std::abs(result.out[i] - expected) <= 0.01 * std::abs(expected))) {
-      return testing::AssertionFailure() << "token " << i / each << " element " << i % each
-                                         << " is " << result.out[i] << ", not " << expected;
-    }
-  }
-  return testing::AssertionSuccess();
-}
-
 Result tokens_of(const Case& call, const Result& result, int first, int count) {
   const auto part = [&](const std::vector<double>& all, int64_t each) {
     return std::vector<double>(all.begin() + first * each, all.begin() + (first + count) * each);

@@ -23,9 +23,6 @@ testing::AssertionResult matches_reference(const Device& device, const Case& cal
 
 testing::AssertionResult same_bits(const Result& a, const Result& b);
 
-// Whether every head and channel of token t's output is values[t], to within 1%.
-testing::AssertionResult tokens_equal(const Result& result, const std::vector<double>& values);
-
 Result tokens_of(const Case& call, const Result& result, int first, int count);
 Result request_of(const Case& call, const Result& result, int request);
 

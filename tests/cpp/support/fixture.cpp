@@ -1,7 +1,10 @@
 #include "support/fixture.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
+#include <numeric>
+#include <span>
 
 #include "support/gpu.h"
 
@@ -59,6 +62,28 @@ Case TargetTest::with_requests(std::vector<Request> requests) {
   call.cache.format = format();
   call.requests = std::move(requests);
   return call;
+}
+
+testing::AssertionResult TargetTest::tokens_equal(const Result& result,
+                                                  const std::vector<double>& values) {
+  const bool four_bit = format() == THRUD_FORMAT_K6V4 || format() == THRUD_FORMAT_INT4;
+  const size_t each = result.out.size() / values.size();
+  const size_t dim = result.lse.empty() ? each : result.out.size() / result.lse.size();
+  for (size_t first = 0; first < result.out.size(); first += dim) {
+    const auto row = std::span(result.out).subspan(first, dim);
+    const double expected = values.at(first / each);
+    const double mean = std::accumulate(row.begin(), row.end(), 0.0) / static_cast<double>(dim);
+    const auto is_near = [&](double x, double tolerance) {
+      return std::abs(x - expected) <= tolerance * std::abs(expected);
+    };
+    for (size_t c = 0; c < dim; ++c) {
+      if (is_near(mean, 0.01) && is_near(row[c], four_bit ? 0.4 : 0.01)) continue;
+      return testing::AssertionFailure()
+             << "token " << first / each << " element " << first % each + c << " is " << row[c]
+             << " and its row's mean " << mean << ", not " << expected;
+    }
+  }
+  return testing::AssertionSuccess();
 }
 
 int draws(int count) {

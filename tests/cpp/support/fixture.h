@@ -30,6 +30,11 @@ class TargetTest : public testing::TestWithParam<Target> {
   // Heads 8/1, d = 128 and shuffled pages of 16.
   static Case with_requests(std::vector<Request> requests);
   static Result run(const Case& call) { return Scene(device(), call).run(); }
+
+  // Whether every head and channel of token t's output is values[t], to within 1%. Four bits cannot
+  // hold a constant row but do keep its mean, so there that is checked, and channels only roughly.
+  static testing::AssertionResult tokens_equal(const Result& result,
+                                               const std::vector<double>& values);
 };
 
 // `count` scaled by THRUD_TEST_PERCENT: how many random cases to draw.

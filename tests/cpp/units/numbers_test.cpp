@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "core/fp6.h"
+#include "core/packed.h"
 #include "core/rotation.h"
 
 namespace thrud {
@@ -41,8 +41,7 @@ constexpr NumberType kTypes[] = {
     {"fp16", 5, 10, 0x7BFF, false, [](uint32_t code) { return decode_fp16(code); },
      [](float x) -> uint32_t { return encode_fp16(x); }},
     {"e4m3", 4, 3, 0x7E, true, [](uint32_t code) { return decode_e4m3(code); },
-     [](float x) -> uint32_t { return encode_e4m3(x); }},
-    {"e2m3", 2, 3, 0x1F, true, decode_e2m3, encode_e2m3}};
+     [](float x) -> uint32_t { return encode_e4m3(x); }}};
 
 class Numbers : public testing::TestWithParam<NumberType> {};
 INSTANTIATE_TEST_SUITE_P(, Numbers, testing::ValuesIn(kTypes), testing::PrintToStringParamName());
@@ -85,21 +84,61 @@ TEST(NumberTypes, KeepNan) {
   }
 }
 
-TEST(Fp6Block, EachCodeLandsInItsOwnBits) {
-  for (int channel = 0; channel < fp6::kGroupChannels; ++channel) {
-    for (uint32_t code = 0; code < 64; ++code) {
-      constexpr int kToken = 11;
-      std::array<uint16_t, fp6::kGroupBytes / 2> words{};
-      const int j = channel / 8;
-      const int word = kToken * 8 + channel % 8;
-      words[j / 4 * fp6::kChunkBytes / 2 + word] = fp6::nibble_bits(code, j);
-      words[fp6::kChunkBytes + word] = fp6::pair_bits(code, j);
-      for (int other = 0; other < fp6::kGroupChannels; ++other) {
-        ASSERT_EQ(fp6::code_at(reinterpret_cast<const uint8_t*>(words.data()), kToken, other),
-                  other == channel ? code : 0);
+TEST(PackedCodes, EveryCodeHasItsValue) {
+  constexpr NumberType kE2m3{"e2m3", 2, 3};
+  for (uint32_t code = 0; code < 32; ++code) {
+    EXPECT_EQ(decode_e2m3(code), kE2m3.value(code));
+    EXPECT_EQ(decode_e2m3(code ^ packed::E2m3::kNegation), -kE2m3.value(code));
+  }
+  for (uint32_t code = 0; code < 16; ++code) {
+    EXPECT_EQ(decode_int4(code), code - 7.5);
+    EXPECT_EQ(decode_int4(code ^ packed::Int4::kNegation), 7.5 - code);
+  }
+}
+
+template <class Code>
+void expect_nearest_levels(float (*decode)(uint32_t), uint32_t codes) {
+  for (int candidate = 0; candidate < packed::kScaleCandidates; ++candidate) {
+    for (int step = 0; step <= 4096; ++step) {
+      const float share = static_cast<float>(step) / 4096;
+      const double x = double{share} * Code::peak(candidate);
+      const packed::Rounded rounded = Code::round(share, Code::peak(candidate));
+      ASSERT_EQ(rounded.magnitude, decode(rounded.code)) << x;
+      for (uint32_t other = 0; other < codes; ++other) {
+        ASSERT_LE(std::abs(rounded.magnitude - x), std::abs(decode(other) - x) + 2e-6) << x;
       }
     }
   }
+}
+
+TEST(PackedCodes, RoundToTheNearestLevel) {
+  expect_nearest_levels<packed::E2m3>(decode_e2m3, 64);
+  expect_nearest_levels<packed::Int4>(decode_int4, 16);
+}
+
+template <class Code>
+void expect_own_bits(uint32_t codes, float (*decode)(uint32_t)) {
+  for (int channel = 0; channel < packed::kGroupChannels; ++channel) {
+    for (uint32_t code = 0; code < codes; ++code) {
+      constexpr int kToken = 11;
+      std::array<uint16_t, Code::kGroupBytes / 2> words{};
+      const int j = channel / 8;
+      const int word = kToken * 8 + channel % 8;
+      words[j / 4 * packed::kChunkBytes / 2 + word] = packed::nibble_bits<Code>(code, j);
+      if constexpr (Code::kChunks == 3)
+        words[packed::kChunkBytes + word] = packed::pair_bits(code, j);
+      const auto* bytes = reinterpret_cast<const uint8_t*>(words.data());
+      for (int other = 0; other < packed::kGroupChannels; ++other) {
+        ASSERT_EQ(packed::value_at<Code>(bytes, kToken, other),
+                  decode(other == channel ? code : 0));
+      }
+    }
+  }
+}
+
+TEST(PackedCodes, EachLandsInItsOwnBits) {
+  expect_own_bits<packed::E2m3>(64, decode_e2m3);
+  expect_own_bits<packed::Int4>(16, decode_int4);
 }
 
 TEST(Rotation, IsTheSignedHadamardMatrix) {

@@ -1,4 +1,4 @@
-"""fp6 against stock fp8, by KL from the float32 model. `pytest -s` prints the figures."""
+"""Packed formats against stock fp8, by KL from the float32 model. `pytest -s` prints it."""
 
 import pytest
 import torch
@@ -11,6 +11,9 @@ STARTS = (0, 90_000)
 TEXTS = ("prose", "code")
 OUTLIER_CHANNELS = (3, 17, 30)  # And the three that RoPE pairs with them.
 OUTLIER_GAIN = 50
+
+# The most that a format's KL may be, over stock fp8's, with texts and positions summed.
+LIMITS = {"fp6": 0.35, "k6v4": 0.8, "int4": 5.5}
 
 
 def stock_fp8_attention(module, query, key, value, *args, **options):
@@ -52,7 +55,7 @@ def exact():
 
 
 @pytest.mark.parametrize("outliers", [False, True], ids=["plain", "outliers"])
-def test_fp6_is_closer_to_float32_than_stock_fp8(exact, outliers):
+def test_kl_over_stock_fp8s_is_within_each_formats_limit(exact, outliers):
     transformers.AttentionInterface.register("stock_fp8", stock_fp8_attention)
     model, tokenizer = hub_model(
         SMOLLM2, max_position_embeddings=131072, attn_implementation="stock_fp8"
@@ -60,10 +63,15 @@ def test_fp6_is_closer_to_float32_than_stock_fp8(exact, outliers):
     if outliers:
         add_outliers(model)
     fp8 = mean_kl(exact, model, tokenizer)
-    fp6 = mean_kl(exact, thrud.enable(model), tokenizer)
+    assert max(fp8.values()) < 0.1, "the outliers have changed the model's function"
+    kl = {name: mean_kl(exact, thrud.enable(model, name), tokenizer) for name in LIMITS}
+    ratios = {name: sum(kl[name].values()) / sum(fp8.values()) for name in LIMITS}
 
     for case in exact:
-        print(f"\n{case}: fp8 {fp8[case]:.4f}, fp6 {fp6[case]:.4f}, {fp6[case] / fp8[case]:.2f}x")
+        figures = ", ".join(f"{name} {kl[name][case]:.4f}" for name in LIMITS)
+        print(f"\n{case}: fp8 {fp8[case]:.4f}, {figures}")
+    print("over fp8's:", ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items()))
+    for name, limit in LIMITS.items():
+        assert 0 < ratios[name] <= limit, name
     for case in exact:
-        assert fp8[case] < 0.1, "the outliers have changed the model's function"
-        assert 0 < fp6[case] <= 0.8 * fp8[case], case
+        assert kl["fp6"][case] <= 0.8 * fp8[case], case

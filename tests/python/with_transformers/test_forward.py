@@ -20,7 +20,7 @@ import thrud
 from thrud.integrations.transformers import PagedLayer
 
 # Of any one token's logits. fp16 is close enough to expose a single wrongly masked token.
-TOLERANCE = {"fp16": 0.01, "bf16": 0.05, "fp8": 0.3, "fp6": 0.3}
+TOLERANCE = {"fp16": 0.01, "bf16": 0.05, "fp8": 0.3, "fp6": 0.3, "k6v4": 0.45, "int4": 0.8}
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,5 @@
-// Unpacks fp6 blocks (core/fp6.h) to pairs of int16. Eight times an e2m3 number is an integer up to
-// 60, so the products are exact, and twice as many fit in an instruction as with floats.
+// Unpacks packed blocks (core/packed.h) to pairs of int16. Eight times an e2m3 or int4 number is an
+// integer up to 60, so the products are exact, and twice as many fit in an instruction as floats.
 #pragma once
 
 #include "cpu/vector/product.h"
@@ -7,15 +7,16 @@
 
 namespace thrud::cpu::THRUD_SET {
 
-class Fp6Codec {
+template <Format kFormat>
+class PackedCodec {
  public:
   using Cells = Isa::SmallIntegerCells;
   static constexpr bool kPacked = true;
   static constexpr float kCellValue = 1.0F / 8;
   static constexpr int kUnpackLines = 32;
 
-  explicit Fp6Codec(const Cache& cache)
-      : scales_at_(block_layout(Format::kFp6, cache.head_dim).key_bytes) {}
+  explicit PackedCodec(const Cache& cache)
+      : scales_at_(block_layout(kFormat, cache.head_dim).key_bytes) {}
 
   // Where a channel lies in the product with V.
   static int column_of(int channel) { return channel; }
@@ -34,18 +35,20 @@ class Fp6Codec {
   static void unpack_keys(const Tile& tile, int group, Panel<Cells>& panel, Lookahead ahead) {
     for (int i = 0; i < kStripVectors; ++i) {
       const int block = i * kLanes / kBlockTokens;
-      const int offset = group * fp6::kGroupBytes + i * kLanes % kBlockTokens * fp6::kChunkRowBytes;
+      const int offset =
+          group * KeyCode::kGroupBytes + i * kLanes % kBlockTokens * packed::kChunkRowBytes;
       const uint8_t* codes = tile.keys[block] + offset;
-      const auto pairs = Isa::load_columns(codes + kPairsAt);
+      Several<Words, 4> pairs{};
+      if constexpr (KeyCode::kChunks == 3) pairs = Isa::load_columns(codes + kPairsAt);
       THRUD_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const auto nibbles = Isa::load_columns(codes + int64_t{half} * fp6::kChunkBytes);
+        const auto nibbles = Isa::load_columns(codes + int64_t{half} * packed::kChunkBytes);
         THRUD_UNROLL
         for (int word = 0; word < 4; ++word) {
           if (i * kLanes % kBlockTokens == 0) ahead.fetch(1);
           THRUD_UNROLL
           for (int j = 4 * half; j < 4 * half + 2; ++j) {
-            const auto cells = decode(nibbles.at[word], pairs.at[word], Words{} + j);
+            const auto cells = decode(KeyCode{}, nibbles.at[word], pairs.at[word], Words{} + j);
             put_pairs(panel, 4 * j + word, i, cells.at[0]);
             put_pairs(panel, 4 * (j + 2) + word, i, cells.at[1]);
           }
@@ -60,7 +63,7 @@ class Fp6Codec {
                             Lookahead ahead) {
     for (int block = 0; block < kTileBlocks; ++block) {
       for (int token = 0; token < kBlockTokens; token += 2) {
-        const int offset = group * fp6::kGroupBytes + token * fp6::kChunkRowBytes;
+        const int offset = group * ValueCode::kGroupBytes + token * packed::kChunkRowBytes;
         ahead.fetch(1);
         const auto row = decode_token_pair(tile.values[block] + offset);
         THRUD_UNROLL
@@ -72,15 +75,26 @@ class Fp6Codec {
   }
 
  private:
-  static constexpr int kPairsAt = 2 * fp6::kChunkBytes;
+  using KeyCode = packed::CodeOf<kFormat, Part::kKey>;
+  using ValueCode = packed::CodeOf<kFormat, Part::kValue>;
+  static constexpr int kPairsAt = 2 * packed::kChunkBytes;
 
   // Codes j and j + 2 of every 16-bit word, where j % 4 < 2. They lie in its two bytes, so one
   // pass over bytes decodes both.
-  THRUD_INLINE static Several<Ints, 2> decode(Words nibbles, Words pairs, Words j) {
+  THRUD_INLINE static Several<Ints, 2> decode(packed::E2m3 /*code*/, Words nibbles, Words pairs,
+                                              Words j) {
     const auto bytes = as<Halves>(
         Isa::decode_e2m3(as<Bytes>(nibbles >> (j % 4 * 4) & 0x0F0F0F0F), Isa::repeat_byte(pairs, 0),
                          Isa::repeat_byte(pairs, 1), as<Bytes>((Words{} + 0x20802080) >> j)));
     return {as<Ints>(as<Shorts>(bytes << 8) >> 8), as<Ints>(as<Shorts>(bytes) >> 8)};
+  }
+
+  THRUD_INLINE static Several<Ints, 2> decode(packed::Int4 /*code*/, Words nibbles, Words /*pairs*/,
+                                              Words j) {
+    const Words fields = nibbles >> (j % 4 * 4);
+    constexpr uint32_t kTimesEight = 0x00780078;
+    return {as<Ints>(as<Shorts>(fields << 3 & kTimesEight) - 60),
+            as<Ints>(as<Shorts>(fields >> 5 & kTimesEight) - 60)};
   }
 
   THRUD_INLINE static Several<Ints, kStripVectors> decode_token_pair(const uint8_t* codes) {
@@ -89,9 +103,11 @@ class Fp6Codec {
     for (int channel = 0; channel < kPanelSize; channel += kLanes) {
       if (channel % 32 >= 16) continue;  // Decoded with the channel 16 before it.
       const uint8_t* words = codes + int64_t{2} * (channel % 8);
-      const auto cells =
-          decode(Isa::load_row_pair(words + int64_t{channel / 32} * fp6::kChunkBytes),
-                 Isa::load_row_pair(words + kPairsAt), (lane_numbers() + channel) / 8);
+      Words pairs{};
+      if constexpr (ValueCode::kChunks == 3) pairs = Isa::load_row_pair(words + kPairsAt);
+      const auto cells = decode(
+          ValueCode{}, Isa::load_row_pair(words + int64_t{channel / 32} * packed::kChunkBytes),
+          pairs, (lane_numbers() + channel) / 8);
       row.at[channel / kLanes] = cells.at[0];
       row.at[(channel + 16) / kLanes] = cells.at[1];
     }
