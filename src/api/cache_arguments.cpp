@@ -119,6 +119,7 @@ Cache checked_cache(const thrud_cache* cache) {
   }
   checked.num_pages = given.num_pages;
   checked.page_size = given.page_size;
+  checked.page_blocks = given.page_size / kBlockTokens;
   checked.kv_heads = given.kv_heads;
   checked.head_dim = given.head_dim;
 

@@ -15,7 +15,7 @@ constexpr int kTileOverheadRows = 32;
 // the GPU by their rows alone.
 constexpr int kChunkRowsPerSm = 90;
 
-// What a batch-invariant request may spread over, for each multiprocessor.
+// What a batch-invariant request may spread over, for each multiprocessor. Twice that below d256.
 constexpr int kInvariantPiecesPerSm = 2;
 constexpr int kInvariantRowsPerSm = 64;
 
@@ -32,7 +32,7 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
   int64_t best_cost = INT64_MAX;
   for (const int tile : kRowTiles) {
     const int64_t cost = int64_t{ceil_div(rows, tile)} * (tile + kTileOverheadRows);
-    if (cost < best_cost && occupancy_of(gpu, shape, tile).blocks_per_sm > 0) {
+    if (cost < best_cost && occupancy_of(gpu, shape, tile).warpgroups > 0) {
       best = tile;
       best_cost = cost;
     }
@@ -48,22 +48,26 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
 TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
   const platform::Tuning& tuning = gpu.platform.tuning;
+  const int spread = gpu.sm_count * (shape.head_dim < kMaxHeadDim ? 2 : 1);
   const Schedule schedule{
-      .workers = gpu.sm_count * occupancy.blocks_per_sm,
+      .workers = gpu.sm_count * occupancy.warpgroups,
       .row_tile = tile,
       .min_rows = 1,
       .max_rows = INT_MAX,
       .lead = tuning.lead,
-      .sparse_workers = gpu.sm_count,
-      .sparse_run = tuning.sparse_run * ceil_div(tile, 16),
-      .max_pieces = std::max(kInvariantPiecesPerSm * gpu.sm_count / shape.kv_heads, 1),
-      .max_partial_rows = kInvariantRowsPerSm * gpu.sm_count};
-  return {schedule,
-          occupancy.stages,
-          platform::shared_bytes(gpu.platform, {shape.format, shape.head_dim, tile}, occupancy),
-          ceil_div(occupancy.stages, 2),
-          true,
-          false};
+      .largest_team = occupancy.warpgroups,
+      .max_pieces = std::max(kInvariantPiecesPerSm * spread / shape.kv_heads, 1),
+      .max_partial_rows = kInvariantRowsPerSm * spread};
+  const TileShape tile_shape{shape.format, shape.head_dim, tile};
+  return {.schedule = schedule,
+          .stages = occupancy.stages,
+          .warpgroup_bytes = tile_shape.bytes(occupancy.stages),
+          .shared_bytes = platform::shared_bytes(gpu.platform, tile_shape, occupancy),
+          .prefetched_tiles = occupancy.stages / 2,
+          .merge_threads =
+              kWarpgroupThreads * (tile > 16 && occupancy.warpgroups < kMostWarpgroups ? 2 : 1),
+          .reads_once = true,
+          .clears_unowned_rows = false};
 }
 
 // The tokens of the longest request, and a guess at those of the others.
@@ -121,7 +125,7 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
   int64_t bytes = 0;
   for (const int tile : kRowTiles) {
-    if (occupancy_of(gpu, shape, tile).blocks_per_sm == 0) continue;
+    if (occupancy_of(gpu, shape, tile).warpgroups == 0) continue;
     const Schedule schedule = launch_of(gpu, shape, tile).schedule;
     const int64_t rows = partial_rows(schedule, shape);
     if (rows > INT_MAX) {
@@ -129,7 +133,7 @@ int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
            " requests would need over 2^31 rows of workspace");
     }
     bytes = std::max(bytes,
-                     piece_list_bytes(schedule.workers) + rows * partial_row_bytes(shape.head_dim));
+                     merge_list_bytes(schedule.workers) + rows * partial_row_bytes(shape.head_dim));
   }
   return bytes;
 }

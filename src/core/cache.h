@@ -39,6 +39,7 @@ struct Cache {
   Format format;
   int32_t num_pages;
   int32_t page_size;
+  Divisor page_blocks;
   int32_t kv_heads;
   int32_t head_dim;
 

@@ -113,13 +113,13 @@ THRUD_SHARED Visible visible_to_node(const AttentionProblem& problem, const Requ
 THRUD_SHARED Range reach(const AttentionProblem& problem, const Request& request, int first,
                          int last) {
   const int start = request.step_start();
-  if (start + last < 0 || request.broken) return {0, 0};
-  if (problem.tree_mask != nullptr) {
-    return {greater(start - problem.window + 1, 0), request.length};
-  }
-  const int ahead = request.causal ? 1 : problem.window;
-  return {greater(start + first - problem.window + 1, 0),
-          lesser(start + last + ahead, request.length)};
+  const bool tree = problem.tree_mask != nullptr;
+  const int reach_ahead = request.causal ? 1 : problem.window;
+  const int begin = greater(start + (tree ? 0 : first) - problem.window + 1, 0);
+  const int end = lesser(start + last + (tree ? kMaxLength : reach_ahead), request.length);
+  const int kept =
+      start + last < 0 || request.broken ? 0 : ~0;  // A mask, to spare the GPU a branch.
+  return {begin & kept, end & kept};
 }
 
 // Positions that every one of tokens [first, last] sees, and that so need no mask. May be empty.

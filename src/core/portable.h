@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #ifdef __CUDACC__
 #define THRUD_SHARED __host__ __device__ __forceinline__
@@ -41,27 +40,31 @@ THRUD_SHARED constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// a / b, for a >= 0 and b > 0. Planning on the GPU is a chain of these, and it has no instruction for
-// them. Below 2^20 a float quotient is exact, in a third of the time.
-template <class T>
-THRUD_SHARED T divide(T a, T b) {
-#ifdef __CUDA_ARCH__
-  if (__builtin_expect(a < 1 << 20, 1) != 0) {
-    float inverse = 0;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(static_cast<float>(b)));
-    return static_cast<int>((static_cast<float>(static_cast<int>(a)) + 0.5F) * inverse);
-  }
-  using Unsigned = std::make_unsigned_t<T>;
-  return static_cast<T>(static_cast<Unsigned>(a) / static_cast<Unsigned>(b));
-#else
-  return a / b;
-#endif
-}
+// A positive int that divides numbers from 0 to 2^31 - 1 by a multiplication. A GPU has no
+// instruction for division, and takes twenty.
+class Divisor {
+ public:
+  Divisor() = default;
 
-template <class T>
-THRUD_SHARED T divide_up(T a, T b) {
-  return divide<T>(a + b - 1, b);
-}
+  // NOLINTNEXTLINE(google-explicit-constructor): it stands in for an int.
+  constexpr Divisor(int value) : value_(value) {
+    while (int64_t{1} << shift_ < value) ++shift_;
+    multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << (31 + shift_), value));
+  }
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  THRUD_SHARED constexpr operator int() const { return value_; }
+
+  THRUD_SHARED friend constexpr int operator/(int x, const Divisor& by) {
+    const uint64_t product = uint64_t{static_cast<uint32_t>(x) << 1} * by.multiplier_;
+    return static_cast<int>(static_cast<uint32_t>(product >> 32) >> by.shift_);
+  }
+
+ private:
+  int32_t value_ = 0;
+  uint32_t multiplier_ = 0;
+  int32_t shift_ = 0;
+};
 
 template <class To, class From>
 THRUD_SHARED To bits_as(From from) {

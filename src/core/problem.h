@@ -37,7 +37,7 @@ struct AttentionProblem {
   int32_t max_length;  // The tokens that a row of the page table covers, at most kMaxLength.
   int32_t requests;
   int32_t tokens_each;  // Without q_starts.
-  int32_t group;        // Query heads for each KV head.
+  Divisor group;        // Query heads for each KV head.
   int32_t window;       // kMaxLength if there is none.
   float scale;
   float softcap;  // 0 if there is none.

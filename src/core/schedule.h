@@ -1,8 +1,8 @@
 // The work schedule, made where the lengths are, so that a captured call can replay with others.
 //
 // An item is a tile of query rows of one request and KV head. Its cost is the tiles of 64 tokens
-// that it reads, plus a lead for starting. Items lie end to end, and each worker (a thread block or
-// a thread) takes an equal run. The part of an item inside a run is a piece.
+// that it reads, plus a lead for starting. Items lie end to end, and each worker (a CPU thread, or
+// a team of warps) takes an equal run. The part of an item inside a run is a piece.
 //
 //   items    |.--------------------|.---|.---|.-------|      . lead   - tile
 //   workers  |     0     |     1     |     2     |  3 |
@@ -19,32 +19,46 @@ namespace thrud {
 
 inline constexpr int kTileTokens = 64;
 
+// The GPU plans while memory idles, so this file avoids 64-bit arithmetic and branches.
+using Cost = uint32_t;
+inline constexpr Cost kMaxCost = INT32_MAX;
+
 struct Schedule {
   int32_t workers;
   int32_t row_tile;  // Rows of an item. Row i of a request is token i / group, head i % group.
   int32_t min_rows;  // Requests with other row counts are left to another launch.
   int32_t max_rows;
-  int32_t lead;            // In tiles.
-  int32_t sparse_workers;  // Little work goes to only this many workers, to have fewer partials...
-  int32_t sparse_run;      // ...where little is at most this many tiles for each.
+  Cost lead;
+  int32_t largest_team;  // Neighbours that can act as one worker, to have fewer partials. 1 to 4.
 
   // Batch-invariant calls only. They must not depend on the batch.
   int32_t max_pieces;        // Of an item.
   int32_t max_partial_rows;  // Of a request.
+
+  int32_t cost_shift = 0;  // A unit of cost is 2^cost_shift tiles. See with_costs_that_fit().
   int32_t piece_bias = 2;
+  int32_t least_run = 1;
+  int32_t team_rule = 4;
 };
 
 // ---- The cost of a request ---------------------------------------------------------------------
 
 struct RequestWork {
   Request request;
-  int row_tiles;  // 0 if the request is not in this launch.
-  int cuts;       // Batch-invariant pieces of each item. Otherwise 1.
-  int span;       // The cost of each item, or of each such piece, less the lead.
+  Range tiles;     // That any of its rows read.
+  int row_tiles;   // 0 if the request is not in this launch.
+  int cuts;        // Batch-invariant pieces of each item. Otherwise 1.
+  int span_tiles;  // Of each item on average, or of each such piece.
+
+  // The cost of those tiles.
+  [[nodiscard]] THRUD_SHARED Cost span(const Schedule& schedule) const {
+    return ((span_tiles - 1) >> schedule.cost_shift) + 1;
+  }
 };
 
 THRUD_SHARED Range tiles_covering(Range positions) {
-  return {positions.begin / kTileTokens, ceil_div(positions.end, kTileTokens)};
+  return {static_cast<int>(static_cast<uint32_t>(positions.begin) / kTileTokens),
+          static_cast<int>(ceil_div<uint32_t>(positions.end, kTileTokens))};
 }
 
 // The tiles that rows [first_row, first_row + rows) of a request read.
@@ -58,84 +72,116 @@ THRUD_SHARED Range tiles_of_rows(const AttentionProblem& problem, const Request&
 // root of the whole is fair to both.
 THRUD_SHARED int invariant_piece_tiles(const AttentionProblem& problem, const Schedule& schedule,
                                        const Request& request, int tiles) {
-  const int most = clamped(schedule.max_partial_rows / (request.tokens * problem.q.heads), 1,
-                           schedule.max_pieces);
+  const auto most = clamped<uint32_t>(
+      static_cast<uint32_t>(schedule.max_partial_rows) / (request.tokens * problem.q.heads), 1,
+      schedule.max_pieces);
   int length = 2;
   THRUD_KEEP_LOOP
   while (length * length < tiles * schedule.piece_bias / 4) length *= 2;
-  return greater(length, ceil_div(tiles, most));
+  return greater(length, static_cast<int>(ceil_div<uint32_t>(tiles, most)));
 }
 
 THRUD_SHARED RequestWork plan_request(const AttentionProblem& problem, const Schedule& schedule,
                                       const Request& request) {
   const int rows = request.tokens * problem.group;
-  if (rows < schedule.min_rows || rows > schedule.max_rows) return {request, 0, 1, 0};
+  const bool taken = rows >= schedule.min_rows && rows <= schedule.max_rows;
+  const Range tiles = tiles_covering(reach(problem, request, 0, request.tokens - 1));
 
   // Even an item that reads nothing has its output to write.
-  const int tiles =
-      greater(tiles_covering(reach(problem, request, 0, request.tokens - 1)).size(), 1);
-  RequestWork work{request, 1, 1, tiles};
+  const int all = greater(tiles.size(), 1);
+  RequestWork work{request, tiles, taken ? 1 : 0, 1, all};
+  if (!taken || (rows <= schedule.row_tile && !problem.batch_invariant)) return work;
+
   if (rows > schedule.row_tile) {
-    work.row_tiles = ceil_div(rows, schedule.row_tile);
+    work.row_tiles = static_cast<int>(ceil_div<uint32_t>(rows, schedule.row_tile));
     const int first = tiles_of_rows(problem, request, 0, schedule.row_tile).size();
     const int last =
         tiles_of_rows(problem, request, rows - schedule.row_tile, schedule.row_tile).size();
-    work.span = greater(ceil_div(first + last, 2), 1);
+    work.span_tiles = greater(ceil_div(first + last, 2), 1);
   }
   if (problem.batch_invariant) {
-    const int length = invariant_piece_tiles(problem, schedule, request, tiles);
-    work.cuts = ceil_div(tiles, length);
-    if (work.cuts > 1) work.span = length;
+    const int length = invariant_piece_tiles(problem, schedule, request, all);
+    work.cuts = static_cast<int>(ceil_div<uint32_t>(all, length));
+    if (work.cuts > 1) work.span_tiles = length;
   }
   return work;
 }
 
 // Sums over requests. Batch-invariant pieces count as items.
 struct Load {
-  int64_t tiles;
-  int64_t items;
-  int longest;
+  Cost spans;
+  uint32_t items;
+  Cost longest;
 
+  // Only requests whose rows overlap can reach the limit.
   THRUD_SHARED void add(const Load& other) {
-    tiles += other.tiles;
-    items += other.items;
+    spans = lesser(spans + other.spans, kMaxCost);
+    items = lesser(items + other.items, kMaxCost);
     longest = greater(longest, other.longest);
   }
 
-  [[nodiscard]] THRUD_SHARED int64_t cost(int lead) const { return tiles + items * lead; }
+  [[nodiscard]] THRUD_SHARED Cost cost(Cost lead) const { return spans + items * lead; }
 };
 
-THRUD_SHARED Load load_of(const AttentionProblem& problem, const RequestWork& work) {
-  const int64_t items = int64_t{work.row_tiles} * problem.cache.kv_heads * work.cuts;
-  return {items * work.span, items, work.span};
+THRUD_SHARED Load load_of(const AttentionProblem& problem, const Schedule& schedule,
+                          const RequestWork& work) {
+  const uint32_t items = work.row_tiles * problem.cache.kv_heads * work.cuts;
+  const Cost span = items == 0 ? 0 : work.span(schedule);
+  return {items * span, items, span};
 }
 
 // ---- Dealing -----------------------------------------------------------------------------------
 
 // Worker w takes costs [w * run, (w + 1) * run).
 struct Deal {
-  int64_t run;
-  int lead;
+  Cost run;
+  Cost lead;
+  int team;  // Each worker is this many of the schedule's.
+
+  [[nodiscard]] THRUD_SHARED int teams_in(int members) const {
+    const auto count = static_cast<uint32_t>(members);
+    return static_cast<int>(team == 3 ? count / 3 : count >> (team >> 1));
+  }
+
+  // What one member of a team takes of its tiles.
+  [[nodiscard]] THRUD_SHARED Range part_of(Range tiles, int member) const {
+    const auto at = [&](int done) {
+      return tiles.begin + teams_in(tiles.size() * done + team - 1);
+    };
+    return {at(member), at(member + 1)};
+  }
 };
+
+// A team has less to prepare and to merge than its members would apart, but between two pieces it
+// leaves its multiprocessor idle. So teams form where few would have a second piece.
+THRUD_SHARED int team_size(const AttentionProblem& problem, const Schedule& schedule,
+                           uint32_t items, bool equal_items) {
+  const int wanted = static_cast<int>(lesser<uint32_t>(items, schedule.workers)) *
+                     (equal_items ? 1 : schedule.team_rule);
+  const int fewer = schedule.largest_team == 4 && wanted * 2 <= schedule.workers ? 2 : 1;
+  const int size =
+      wanted * schedule.largest_team <= schedule.workers ? schedule.largest_team : fewer;
+  return problem.batch_invariant ? 1 : size;
+}
 
 THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule,
                        const Load& total) {
-  const bool little = total.tiles <= int64_t{schedule.sparse_workers} * schedule.sparse_run;
-  const int workers =
-      little && total.items <= schedule.sparse_workers ? schedule.sparse_workers : schedule.workers;
-  const Deal even{greater<int64_t>(ceil_div<int64_t>(total.cost(schedule.lead), workers), 1),
-                  schedule.lead};
-  if (total.items == 0 || total.tiles != total.items * total.longest) return even;
+  if (total.items == 0 || total.spans + uint64_t{total.items} * schedule.lead >= kMaxCost)
+    return {0, 0, 1};
+  const bool equal_items = total.spans == uint64_t{total.items} * total.longest;
+  Deal even{0, schedule.lead, team_size(problem, schedule, total.items, equal_items)};
+  const uint32_t workers = even.teams_in(schedule.workers);
+  even.run = ceil_div(total.cost(schedule.lead), workers);
 
-  // Equal items: runs that line up with them save pieces, unless too many workers would idle.
-  if (total.items > workers || problem.batch_invariant) {
-    const int64_t each = ceil_div<int64_t>(total.items, workers);
-    const bool busy = total.items * 8 >= each * workers * 7;
-    return busy || problem.batch_invariant ? Deal{each * total.longest, 0} : even;
-  }
-  const int run = ceil_div(total.longest, workers / static_cast<int>(total.items));
-  if (run > even.run + even.run / 8 + schedule.lead) return even;
-  return {run, ceil_div(total.longest, run) * run - total.longest};
+  // Equal items are cut into the same number of pieces, or dealt whole, unless too many workers
+  // would idle.
+  const uint32_t pieces = problem.batch_invariant ? 1 : greater(workers / total.items, 1U);
+  const Cost piece = greater<Cost>(ceil_div(total.longest, pieces),
+                                   lesser<Cost>(schedule.least_run, total.longest));
+  const Deal aligned{piece * ceil_div(total.items, workers),
+                     ceil_div(total.longest, piece) * piece - total.longest, even.team};
+  const bool busy = aligned.run <= even.run + even.run / 8 + schedule.lead + schedule.least_run - 1;
+  return equal_items && (busy || problem.batch_invariant) ? aligned : even;
 }
 
 // ---- A worker's pieces -------------------------------------------------------------------------
@@ -143,14 +189,14 @@ THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule
 // A request, and the cost of all those before it.
 struct Start {
   RequestWork work;
-  int64_t cost;
+  Cost cost;
 };
 
 // Moves to the request that `cost` lies in. False if there is none.
 THRUD_SHARED bool seek(const AttentionProblem& problem, const Schedule& schedule, const Deal& dealt,
-                       int64_t cost, Start& start) {
+                       Cost cost, Start& start) {
   while (true) {
-    const int64_t end = start.cost + load_of(problem, start.work).cost(dealt.lead);
+    const Cost end = start.cost + load_of(problem, schedule, start.work).cost(dealt.lead);
     if (cost < end) return true;
     const int next = start.work.request.index + 1;
     if (next >= problem.requests) return false;
@@ -175,7 +221,11 @@ struct Piece {
   int partial_stride;
 
   [[nodiscard]] THRUD_SHARED int partial_row(int piece) const {
-    return piece == 0 ? first_partial : later_partials + piece * partial_stride;
+    return piece == 0 ? first_partial : later_row(piece);
+  }
+
+  [[nodiscard]] THRUD_SHARED int later_row(int piece) const {
+    return later_partials + piece * partial_stride;
   }
 };
 
@@ -198,6 +248,23 @@ THRUD_SHARED int64_t partial_rows(const Schedule& schedule, const AttentionShape
              : int64_t{shape.requests} * schedule.max_partial_rows;
 }
 
+// Makes the unit of cost large enough that no lengths can take a sum past kMaxCost.
+inline Schedule with_costs_that_fit(Schedule schedule, const AttentionProblem& problem) {
+  const int64_t rows = int64_t{problem.q.tokens} * problem.q.heads;
+  const int64_t items =
+      lesser(rows, rows / schedule.row_tile + int64_t{problem.requests} * problem.cache.kv_heads);
+  const int64_t pieces =
+      items + (problem.batch_invariant ? partial_rows(schedule, problem.shape()) : 0);
+  const auto span = [&] { return (problem.max_length / kTileTokens >> schedule.cost_shift) + 1; };
+  const auto fits = [&] {
+    const int64_t spans = (problem.batch_invariant ? 2 : 1) * (items + schedule.workers);
+    return spans * (span() - 1) + (pieces + schedule.workers) * (schedule.lead + 1) < kMaxCost;
+  };
+  while (!fits() && span() > 1) ++schedule.cost_shift;
+  if (!fits()) schedule.lead = 0;
+  return schedule;
+}
+
 // An item whole, but for its place among the partials.
 THRUD_SHARED Piece item_of(const AttentionProblem& problem, const Schedule& schedule,
                            const RequestWork& work, int item) {
@@ -205,20 +272,19 @@ THRUD_SHARED Piece item_of(const AttentionProblem& problem, const Schedule& sche
   piece.request = work.request;
   piece.head = item;
   piece.rows = work.request.tokens * problem.group;
-  if (work.row_tiles > 1) {
-    // Causal row tiles grow in cost. Taken from both ends in turn, neighbours sum to the mean.
-    piece.head = item / work.row_tiles;
-    const int turn = item % work.row_tiles;
-    const int row_tile = turn % 2 == 0 ? turn / 2 : work.row_tiles - 1 - turn / 2;
-    piece.first_row = row_tile * schedule.row_tile;
-    piece.rows = lesser(schedule.row_tile, piece.rows - piece.first_row);
-  }
+  piece.tiles = work.tiles;
+  if (work.row_tiles == 1) return piece;
+
+  // Causal row tiles grow in cost. Taken from both ends in turn, neighbours sum to the mean.
+  piece.head = static_cast<int>(static_cast<uint32_t>(item) / work.row_tiles);
+  const int turn = item - piece.head * work.row_tiles;
+  const int row_tile = turn % 2 == 0 ? turn / 2 : work.row_tiles - 1 - turn / 2;
+  piece.first_row = row_tile * schedule.row_tile;
+  piece.rows = lesser(schedule.row_tile, piece.rows - piece.first_row);
+
   // Batch-invariant cuts must not move with the row tile, so they cut the request's whole reach.
-  if (work.row_tiles > 1 && work.cuts == 1) {
+  if (work.cuts == 1)
     piece.tiles = tiles_of_rows(problem, work.request, piece.first_row, piece.rows);
-  } else {
-    piece.tiles = tiles_covering(reach(problem, work.request, 0, work.request.tokens - 1));
-  }
   return piece;
 }
 
@@ -229,8 +295,8 @@ THRUD_SHARED Piece invariant_piece(const AttentionProblem& problem, const Schedu
   piece.index = index;
   piece.count = work.cuts;
   if (work.cuts == 1) return piece;
-  piece.tiles.begin += index * work.span;
-  piece.tiles.end = lesser(piece.tiles.end, piece.tiles.begin + work.span);
+  piece.tiles.begin += index * work.span_tiles;
+  piece.tiles.end = lesser(piece.tiles.end, piece.tiles.begin + work.span_tiles);
   const int home = partials_by_token(schedule, problem.q.heads, problem.requests, problem.q.tokens)
                        ? work.request.first_token * problem.q.heads * schedule.max_pieces
                        : work.request.index * schedule.max_partial_rows;
@@ -247,61 +313,67 @@ class Cursor {
 
   // `start` is the request in which the run begins, or any before it.
   THRUD_SHARED Cursor(const Deal& dealt, const Start& start, int worker)
-      : dealt_(dealt), start_(start), at_(worker * dealt.run), worker_(worker) {}
+      : dealt_(dealt),
+        start_(start),
+        at_(worker * dealt.run),
+        end_(at_ + dealt.run),
+        worker_(worker) {}
 
-  [[nodiscard]] THRUD_SHARED bool at_end() const { return at_ >= (worker_ + 1) * dealt_.run; }
+  [[nodiscard]] THRUD_SHARED const Deal& dealt() const { return dealt_; }
+  [[nodiscard]] THRUD_SHARED bool at_end() const { return at_ >= end_; }
 
   // False when the run is done.
   THRUD_SHARED bool next(const AttentionProblem& problem, const Schedule& schedule, Piece& piece) {
-    const int64_t end = (worker_ + 1) * dealt_.run;
     if (at_end() || !seek(problem, schedule, dealt_, at_, start_)) return false;
     const RequestWork& work = start_.work;
-    const int stride = dealt_.lead + work.span;
-    const auto number = static_cast<int>((at_ - start_.cost) / stride);
-    const int64_t item_end = start_.cost + int64_t{number + 1} * stride;
-    const int64_t tiles_start = item_end - work.span;
+    const Cost span = work.span(schedule);
+    const uint32_t number = (at_ - start_.cost) / (dealt_.lead + span);
+    const Cost item_end = start_.cost + (number + 1) * (dealt_.lead + span);
 
     // A whole piece goes to the run in which it ends.
-    if (problem.batch_invariant ? item_end > end : tiles_start >= end) return false;
-    piece = problem.batch_invariant
-                ? invariant_piece(problem, schedule, work, number / work.cuts, number % work.cuts)
-                : cut_piece(problem, schedule, number, tiles_start);
+    if (problem.batch_invariant ? item_end > end_ : item_end - span >= end_) return false;
+    if (problem.batch_invariant) {
+      piece = invariant_piece(problem, schedule, work, static_cast<int>(number / work.cuts),
+                              static_cast<int>(number % work.cuts));
+    } else {
+      piece = item_of(problem, schedule, work, static_cast<int>(number));
+      cut(piece, item_end - span, span);
+      piece.partial_stride = lesser(schedule.row_tile, problem.q.tokens * problem.group);
+      piece.first_partial = (schedule.workers + piece.first_worker) * piece.partial_stride;
+      piece.later_partials = piece.first_worker * piece.partial_stride;
+    }
     at_ = item_end;
     return true;
   }
 
  private:
-  [[nodiscard]] THRUD_SHARED Piece cut_piece(const AttentionProblem& problem,
-                                             const Schedule& schedule, int item,
-                                             int64_t tiles_start) const {
-    const int span = start_.work.span;
-    Piece piece = item_of(problem, schedule, start_.work, item);
-    const Range all = piece.tiles;
-    const auto tile_at = [&](int64_t cost) {
-      const auto done = clamped<int64_t>(cost - tiles_start, 0, span);
-      return all.begin + static_cast<int>(all.size() == span ? done : done * all.size() / span);
+  // Keeps the part of an item that lies in the run. Its tiles are spread over `span` from `begin`.
+  THRUD_SHARED void cut(Piece& item, Cost begin, Cost span) const {
+    const Range all = item.tiles;
+    const auto size = static_cast<uint32_t>(all.size());
+    const auto tile_at = [&](Cost cost) {
+      const Cost done = lesser(greater(cost, begin) - begin, span);
+      return all.begin + static_cast<int>(size / span * done + lesser(done, size % span));
     };
-    piece.tiles = {tile_at(at_), tile_at((worker_ + 1) * dealt_.run)};
-    piece.first_worker = static_cast<int>(tiles_start / dealt_.run);
-    piece.index = worker_ - piece.first_worker;
-    piece.count = static_cast<int>((tiles_start + span - 1) / dealt_.run) - piece.first_worker + 1;
-    piece.partial_stride = lesser(schedule.row_tile, problem.q.tokens * problem.group);
-    piece.first_partial = (schedule.workers + piece.first_worker) * piece.partial_stride;
-    piece.later_partials = piece.first_worker * piece.partial_stride;
-    return piece;
+    item.tiles = {tile_at(at_), tile_at(end_)};
+    item.first_worker = static_cast<int>(begin / dealt_.run);
+    item.index = worker_ - item.first_worker;
+    item.count = static_cast<int>((begin + span - 1) / dealt_.run) - item.first_worker + 1;
   }
 
   Deal dealt_;
   Start start_;
-  int64_t at_;
+  Cost at_;
+  Cost end_;
   int worker_;
 };
 
-// The whole of planning, done by one thread. A thread block does the same with a parallel scan.
+// The whole of planning, done by one thread. A warpgroup does the same with a parallel scan.
 inline Cursor start_worker(const AttentionProblem& problem, const Schedule& schedule, int worker) {
   Load total{};
   for (int request = 0; request < problem.requests; ++request) {
-    total.add(load_of(problem, plan_request(problem, schedule, load_request(problem, request))));
+    total.add(load_of(problem, schedule,
+                      plan_request(problem, schedule, load_request(problem, request))));
   }
   Start before_first{};
   before_first.work.request.index = -1;

@@ -1,15 +1,17 @@
-// The resources that a CUDA attention block takes, which the planner and the kernel must agree on.
+// The resources that a warpgroup of the CUDA tile kernel takes, which the planner and the kernel
+// must agree on.
 #pragma once
 
 #include "core/schedule.h"
 
 namespace thrud {
 
-inline constexpr int kBlockWarps = kTileTokens / kBlockTokens;
-inline constexpr int kBlockThreads = 32 * kBlockWarps;
+inline constexpr int kTileBlocks = kTileTokens / kBlockTokens;
+inline constexpr int kWarpgroupThreads = 32 * kTileBlocks;  // A warp for each block of a tile.
+inline constexpr int kMostWarpgroups = 4;
 inline constexpr int kRowTiles[] = {8, 16, 32, 48, 64};
 inline constexpr int kMinStages = 2;
-inline constexpr int kMaxStages = 12;
+inline constexpr int kMaxStages = 8;
 
 // On Hopper, wgmma serves row tiles from here up. mma.sync has the registers for those up to 48.
 inline constexpr int kNarrowestWgmmaTile = 16;
@@ -29,7 +31,7 @@ struct TileShape {
     return ceil_div(greater(block.values_at(), block.value_bytes), 128) * 128;
   }
   [[nodiscard]] THRUD_SHARED constexpr int stage_bytes() const {
-    return kBlockWarps * block_pitch();
+    return kTileBlocks * block_pitch();
   }
   [[nodiscard]] THRUD_SHARED constexpr int query_bytes() const { return rows * head_dim * 2; }
   [[nodiscard]] THRUD_SHARED constexpr int weight_bytes() const { return rows * kTileTokens * 2; }
@@ -37,32 +39,49 @@ struct TileShape {
   // Finished rows pass through the same memory as floats, padded against bank conflicts.
   [[nodiscard]] THRUD_SHARED constexpr int output_pitch() const { return head_dim + 4; }
 
-  [[nodiscard]] THRUD_SHARED constexpr int dynamic_bytes(int stages) const {
-    return greater(query_bytes() + weight_bytes() + stages * stage_bytes(),
-                   rows * output_pitch() * 4);
+  // A warpgroup's memory holds its tables, q, and then the weights and stages or the output.
+  [[nodiscard]] THRUD_SHARED constexpr int table_bytes() const {
+    return ceil_div(84 * rows + 640, 128) * 128;
   }
-  [[nodiscard]] THRUD_SHARED constexpr int static_bytes() const {
-    return ceil_div(84 * rows + 768, 1024) * 1024;
+  [[nodiscard]] THRUD_SHARED constexpr int bytes(int stages) const {
+    return table_bytes() + query_bytes() +
+           greater(weight_bytes() + stages * stage_bytes(), rows * output_pitch() * 4);
   }
 
-  // Blocks that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
-  [[nodiscard]] THRUD_SHARED constexpr int most_blocks() const {
-    const int live = rows * head_dim / kBlockThreads + rows;
-    if (live <= 64) return 4;
+  // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
+  [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
+    const int live = rows * head_dim / kWarpgroupThreads + rows;
+    if (live <= (format_info(format).packed ? 64 : 40)) return kMostWarpgroups;
     return live <= 96 ? 3 : 2;
   }
 };
 
-// The workspace begins with a Piece for each worker, which tells the merge what to do.
-THRUD_SHARED constexpr int64_t piece_list_bytes(int workers) {
-  return ceil_div<int64_t>(workers * int64_t{sizeof(Piece)}, 256) * 256;
+// A part of the merge of an item's partials.
+struct alignas(16) MergeJob {
+  Piece item;
+  Range units;  // Of 16 channels, counted through all its rows.
+};
+
+inline constexpr int kMergeUnitChannels = 16;
+
+THRUD_SHARED MergeJob merge_job(const Piece& item, int head_dim, int share, int shares) {
+  const int units = item.rows * (head_dim / kMergeUnitChannels);
+  const auto each = static_cast<int>(ceil_div<uint32_t>(units, shares));
+  return {item, {share * each, lesser((share + 1) * each, units)}};
+}
+
+// The workspace begins with one for each warpgroup.
+THRUD_SHARED constexpr int64_t merge_list_bytes(int workers) {
+  return ceil_div<int64_t>(workers * int64_t{sizeof(MergeJob)}, 256) * 256;
 }
 
 struct TileLaunch {
   Schedule schedule;
-  int32_t stages;
-  int32_t shared_bytes;
+  int32_t stages;  // An even number.
+  int32_t warpgroup_bytes;
+  int32_t shared_bytes;      // Of a block, which has schedule.largest_team warpgroups.
   int32_t prefetched_tiles;  // Into L2, while the previous kernel is still running.
+  int32_t merge_threads;
   bool reads_once;           // No other row tile is expected to want the same keys and values.
   bool clears_unowned_rows;  // One launch of a call does.
 };

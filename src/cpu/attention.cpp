@@ -36,8 +36,7 @@ Schedule make_schedule(const Options& options) {
           .min_rows = 1,
           .max_rows = std::numeric_limits<int32_t>::max(),
           .lead = 1,
-          .sparse_workers = workers,
-          .sparse_run = 0,
+          .largest_team = 1,
           .max_pieces = 16,
           .max_partial_rows = 256};
 }
@@ -55,11 +54,6 @@ WorkspaceLayout lay_out(const AttentionShape& shape, const Options& options) {
   const int64_t numerators = schedule.workers * kernels_for(options.set).scratch_bytes;
   const int64_t denominators = numerators + rows * shape.head_dim * int64_t{sizeof(float)};
   return {numerators, denominators, denominators + rows * int64_t{sizeof(Denominator)}};
-}
-
-AttentionShape shape_of(const AttentionProblem& problem) {
-  return {problem.cache.format, problem.q.heads,  problem.cache.kv_heads, problem.cache.head_dim,
-          problem.requests,     problem.q.tokens, problem.batch_invariant};
 }
 
 uint8_t* first_whole_line(void* memory) {
@@ -87,8 +81,8 @@ int64_t attention_workspace_bytes(const AttentionShape& shape, const Options& op
 
 void attention(const AttentionProblem& problem, void* workspace, const Options& options) {
   const Kernels& kernels = kernels_for(options.set);
-  const Schedule schedule = make_schedule(options);
-  const WorkspaceLayout layout = lay_out(shape_of(problem), options);
+  const Schedule schedule = with_costs_that_fit(make_schedule(options), problem);
+  const WorkspaceLayout layout = lay_out(problem.shape(), options);
   uint8_t* const memory = first_whole_line(workspace);
   const Partials partials{reinterpret_cast<float*>(memory + layout.numerators),
                           reinterpret_cast<Denominator*>(memory + layout.denominators)};

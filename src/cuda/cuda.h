@@ -42,7 +42,7 @@ struct Queue {
 // Throws if a partial build left out the kernels for this cache.
 void check_built(const Cache& cache);
 
-void attend_tiles(const AttentionProblem& problem, const TileLaunch& launch, void* workspace,
+void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* workspace,
                   int32_t* counters, const Queue& queue);
 
 // Serves the requests with at least min_rows rows for each KV head. Hopper only, and no trees.

@@ -8,11 +8,7 @@ namespace {
 
 constexpr int kKiB = 1024;
 
-// The driver keeps this much of a multiprocessor's shared memory for each block.
-constexpr int kReservedPerBlock = kKiB;
-
-constexpr Tuning kTuned{
-    .resident_bytes = 160 * kKiB, .fewest_stages = 3, .lead = 2, .sparse_run = 4};
+constexpr Tuning kTuned{.resident_bytes = 104 * kKiB, .fewest_stages = 4, .lead = 2};
 
 // clang-format off
 constexpr std::array kPlatforms{
@@ -30,12 +26,9 @@ constexpr std::array kPlatforms{
 };
 // clang-format on
 
-int stages_that_fit(const Platform& platform, const TileShape& tile, int blocks) {
-  const int room =
-      std::min(platform.shared_per_block, platform.shared_per_sm / blocks - kReservedPerBlock) -
-      tile.static_bytes();
+int stages_that_fit(const Platform& platform, const TileShape& tile, int warpgroups) {
   int stages = kMaxStages;
-  while (stages > 0 && tile.dynamic_bytes(stages) > room) --stages;
+  while (stages > 0 && warpgroups * tile.bytes(stages) > platform.shared_per_block) stages -= 2;
   return stages;
 }
 
@@ -58,18 +51,18 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm) {
 
 Occupancy occupancy(const Platform& platform, const TileShape& tile) {
   const Tuning& tuning = platform.tuning;
-  for (int blocks = tile.most_blocks(); blocks > 0; --blocks) {
-    const int fitting = stages_that_fit(platform, tile, blocks);
-    if (fitting < (blocks == 1 ? kMinStages : tuning.fewest_stages)) continue;
-    const int wanted = tuning.resident_bytes / (blocks * tile.stage_bytes());
-    return {blocks, std::min(fitting, std::max(wanted, tuning.fewest_stages))};
+  for (int warpgroups = std::min(tile.most_warpgroups(), 2); warpgroups > 0; --warpgroups) {
+    const int fitting = stages_that_fit(platform, tile, warpgroups);
+    if (fitting < (warpgroups == 1 ? kMinStages : tuning.fewest_stages)) continue;
+    const int wanted = tuning.resident_bytes / (warpgroups * tile.stage_bytes()) / 2 * 2;
+    return {warpgroups, std::min(fitting, std::max(wanted, tuning.fewest_stages))};
   }
   return {0, 0};
 }
 
 int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy) {
-  const int too_much_for_more = platform.shared_per_sm / (occupancy.blocks_per_sm + 1);
-  return std::max(tile.dynamic_bytes(occupancy.stages), too_much_for_more - tile.static_bytes());
+  const int half = std::min(platform.shared_per_sm / 2, platform.shared_per_block);
+  return std::max(occupancy.warpgroups * tile.bytes(occupancy.stages), half);
 }
 
 }  // namespace thrud::platform

@@ -11,9 +11,8 @@ namespace thrud::platform {
 // Measured on an H100 (docs/kernels.md). Other GPUs scale from it by their shared memory.
 struct Tuning {
   int resident_bytes;  // Of stages, on each multiprocessor. More only lengthens the queues.
-  int fewest_stages;   // A block is given up before it goes below this.
-  int lead;            // See Schedule.
-  int sparse_run;      // For each 16 rows of the tile.
+  int fewest_stages;   // A warpgroup is given up before it goes below this.
+  Cost lead;           // See Schedule.
 };
 
 struct Platform {
@@ -33,16 +32,16 @@ const Platform* find(std::string_view name);
 // The listed row for this capability, or one derived from the device's own limits.
 Platform for_device(int capability, int shared_per_block, int shared_per_sm);
 
+// Of the one block on each multiprocessor.
 struct Occupancy {
-  int blocks_per_sm;  // 0 if the tile does not fit.
-  int stages;
+  int warpgroups;  // 0 if the tile does not fit.
+  int stages;      // Of each.
 };
 
-// The dynamic shared memory to ask for: what the tile needs, and enough that one more block cannot
-// fit. Blocks that start early go wherever there is room, and would otherwise crowd some
-// multiprocessors and leave others idle.
-int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy);
-
 Occupancy occupancy(const Platform& platform, const TileShape& tile);
+
+// What the block needs, and enough that a second cannot fit. Blocks that start early go wherever
+// there is room, and would otherwise crowd some multiprocessors and leave others idle.
+int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy);
 
 }  // namespace thrud::platform

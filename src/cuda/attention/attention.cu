@@ -9,8 +9,7 @@ constexpr Kernels kBuilt[] = {
 #include "built_kernels.inc"
 };
 
-constexpr int kMergeThreads = 256;
-constexpr int kMergeBlocksPerSm = 3;
+constexpr int kMostMergeThreads = 2 * kWarpgroupThreads;
 
 const Kernels& kernels_for(const Cache& cache) {
   for (const Kernels& kernels : kBuilt) {
@@ -20,18 +19,18 @@ const Kernels& kernels_for(const Cache& cache) {
        cache.head_dim, " out of this build");
 }
 
-// A worker whose run begins inside an item merges a share of it. An item in n pieces has n - 1
-// such workers, so each block reads two pieces' worth at most, however the items were cut.
-__global__ void __launch_bounds__(kMergeThreads, kMergeBlocksPerSm)
+template <int kDim>
+__global__ void __launch_bounds__(kMostMergeThreads, 3)
     merge_pieces(const __grid_constant__ AttentionProblem problem,
                  const __grid_constant__ Partials partials) {
   ptx::take_turn();
-  const Piece piece = partials.first_pieces[blockIdx.x];
-  if (piece.index > 0) merge_share(problem, piece, partials, piece.index - 1, piece.count - 1);
+  const MergeJob job = partials.merge_jobs[blockIdx.x];
+  run_merge<kDim>(problem, job, partials);
 }
 
 // Batch-invariant pieces follow from the request: blockIdx.x is a request and KV head.
-__global__ void __launch_bounds__(kMergeThreads, 2)
+template <int kDim>
+__global__ void __launch_bounds__(kMostMergeThreads, 2)
     merge_invariant_pieces(const __grid_constant__ AttentionProblem problem,
                            const __grid_constant__ Schedule schedule,
                            const __grid_constant__ Partials partials) {
@@ -44,17 +43,35 @@ __global__ void __launch_bounds__(kMergeThreads, 2)
   ptx::wait_for_predecessor();
   if (work.cuts == 1) return;
   for (int item = first_item; item < first_item + work.row_tiles; ++item) {
-    merge_share(problem, invariant_piece(problem, schedule, work, item, 0), partials,
-                static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y));
+    const Piece first = invariant_piece(problem, schedule, work, item, 0);
+    run_merge<kDim>(
+        problem, merge_job(first, kDim, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)),
+        partials);
+  }
+}
+
+template <int kDim>
+void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
+                  const Queue& queue) {
+  if (problem.batch_invariant) {
+    const int items = problem.requests * problem.cache.kv_heads;
+    const int shares =
+        greater(4 * kWarpgroupThreads / tile.merge_threads * queue.sm_count / items, 1);
+    launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), tile.merge_threads}, problem,
+                                         tile.schedule, partials);
+  } else {
+    launch<merge_pieces<kDim>>(queue, {dim3(tile.schedule.workers), tile.merge_threads}, problem,
+                               partials);
   }
 }
 
 Partials divide_workspace(const AttentionProblem& problem, const Schedule& schedule,
                           void* workspace, int32_t* counters) {
   auto* bytes = static_cast<uint8_t*>(workspace);
-  auto* outputs = reinterpret_cast<float4*>(bytes + piece_list_bytes(schedule.workers));
+  auto* outputs = reinterpret_cast<float4*>(bytes + merge_list_bytes(schedule.workers));
   const int64_t quads = partial_rows(schedule, problem.shape()) * (problem.q.dim / 4);
-  return {static_cast<Piece*>(workspace), outputs, reinterpret_cast<Denominator*>(outputs + quads),
+  return {static_cast<MergeJob*>(workspace), outputs,
+          reinterpret_cast<Denominator*>(outputs + quads),
           problem.batch_invariant ? nullptr : counters};
 }
 
@@ -66,20 +83,18 @@ void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& q
   kernels_for(problem.cache).chunks(problem, min_rows, queue);
 }
 
-void attend_tiles(const AttentionProblem& problem, const TileLaunch& tile, void* workspace,
+void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* workspace,
                   int32_t* counters, const Queue& queue) {
-  const Schedule& schedule = tile.schedule;
-  const Partials partials = divide_workspace(problem, schedule, workspace, counters);
+  tile.schedule = with_costs_that_fit(tile.schedule, problem);
+  const Partials partials = divide_workspace(problem, tile.schedule, workspace, counters);
   kernels_for(problem.cache).tiles(problem, tile, partials, queue);
   if (partials.counters != nullptr || problem.requests == 0) return;
-  const int threads = schedule.row_tile <= 16 ? kMergeThreads / 2 : kMergeThreads;
-  if (problem.batch_invariant) {
-    const int items = problem.requests * problem.cache.kv_heads;
-    const int shares = greater(4 * queue.sm_count / items, 1);
-    launch<merge_invariant_pieces>(queue, {dim3(items, shares), threads}, problem, schedule,
-                                   partials);
+  if (problem.q.dim == 64) {
+    launch_merge<64>(problem, tile, partials, queue);
+  } else if (problem.q.dim == 128) {
+    launch_merge<128>(problem, tile, partials, queue);
   } else {
-    launch<merge_pieces>(queue, {dim3(schedule.workers), threads}, problem, partials);
+    launch_merge<256>(problem, tile, partials, queue);
   }
 }
 

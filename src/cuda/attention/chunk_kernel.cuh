@@ -17,7 +17,7 @@
 
 namespace thrud::cuda {
 
-inline constexpr int kChunkThreads = (kChunkReaders + 1) * kBlockThreads;
+inline constexpr int kChunkThreads = (kChunkReaders + 1) * kWarpgroupThreads;
 inline constexpr int kReaderRows = kChunkRows / kChunkReaders;
 
 template <Format kFormat, int kDim>
@@ -66,7 +66,13 @@ class ChunkReader {
   THRUD_DEVICE void run() {
     prepare_rows();
     Softmax softmax;
-    attend(softmax);
+    if (shared_.piece.tiles.size() > 0) {
+      if constexpr (kHasSpareRegisters) {
+        attend_overlapped(softmax);
+      } else {
+        attend_in_turns(softmax);
+      }
+    }
     write(softmax);
   }
 
@@ -79,15 +85,16 @@ class ChunkReader {
   using Query = Operand<kReaderRows>;
 
   // From registers q costs no shared-memory bandwidth, which is the scarce thing here.
-  static constexpr bool kHoldsQueries = kDim <= 128;
+  static constexpr bool kHasSpareRegisters = kDim <= 128;
+  static constexpr bool kHoldsQueries = kHasSpareRegisters;
 
   // Barriers: one for both readers, and for each its own and its turn.
   static constexpr int kBothReaders = 1;
   static constexpr int kFirstOwn = 2;
   static constexpr int kFirstTurn = kFirstOwn + kChunkReaders;
-  static constexpr int kReaderThreads = kChunkReaders * kBlockThreads;
+  static constexpr int kReaderThreads = kChunkReaders * kWarpgroupThreads;
 
-  THRUD_DEVICE static int warp_row() { return (ptx::warp_index() - kBlockWarps) * 16; }
+  THRUD_DEVICE static int warp_row() { return (ptx::warp_index() - kTileBlocks) * 16; }
 
   [[nodiscard]] THRUD_DEVICE SharedAddress queries() const {
     return start_ + reader_ * kQueryBytes;
@@ -97,32 +104,77 @@ class ChunkReader {
     return start_ + kChunkReaders * kQueryBytes + Ring::slot_of(step) * Ring::kSlotBytes;
   }
 
-  // The readers take turns, so that the tensor cores serve one while the other is in its softmax.
-  THRUD_DEVICE void attend(Softmax& softmax) {
+  // A tile's weights are made while the tensor cores have the next tile's keys, and that tile's
+  // scores while they have the values.
+  THRUD_DEVICE void attend_overlapped(Softmax& softmax) {
     Ring& ring = shared_.ring;
     const auto tiles = static_cast<uint32_t>(shared_.piece.tiles.size());
-    if (tiles == 0) return;
-    if (reader_ == 1) pass_turn();
+    Scores products;
     Scores scores;
+    multiply_first_keys(products);
+    ring.release(0);
+    find_scores(scores, products, 0);
+    for (uint32_t tile = 0; tile < tiles; ++tile) {
+      const uint32_t next_keys = wait_for_next(tile, tiles);
+      ptx::pin(scores);
+      ptx::wgmma_begin();
+      multiply_keys(products, next_keys);
+      Weights weights;
+      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], weights);
+      ptx::pin(output_);
+      ptx::wgmma_begin();
+      multiply_values(weights, 2 * tile + 1);
+      ptx::wgmma_wait<1>();
+      ptx::pin(products);
+      ring.release(2 * tile + 2);
+      find_scores(scores, products, next_keys / 2);
+      ptx::pin(scores);
+      ptx::wgmma_wait<0>();
+      ptx::pin(output_);
+      ring.release(2 * tile + 1);
+    }
+  }
+
+  THRUD_DEVICE void multiply_first_keys(Scores& products) {
     wait_for(0);
     ptx::wgmma_begin();
-    multiply_keys(scores, 0);
+    multiply_keys(products, 0);
     ptx::wgmma_wait<0>();
+    ptx::pin(products);
+  }
+
+  THRUD_DEVICE void find_scores(Scores& scores, const Scores& products, uint32_t tile) const {
+    Softmax::scale(scores, products, shared_.maps + warp_row(),
+                   shared_.ring.key_scales[Ring::slot_of(tile)], problem_.softcap);
+    const int position = (shared_.piece.tiles.begin + static_cast<int>(tile)) * kTileTokens;
+    if (needs_mask(shared_.view.by_all, position, kTileTokens)) {
+      Softmax::mask(scores, position, shared_.seen + warp_row());
+    }
+  }
+
+  // Waits for this tile's values and the next one's keys, and returns the step of those. The last
+  // tile multiplies its own keys again for nothing: a branch would serialise the wgmmas.
+  THRUD_DEVICE uint32_t wait_for_next(uint32_t tile, uint32_t tiles) {
+    const uint32_t next_keys = 2 * lesser(tile + 1, tiles - 1);
+    wait_for(greater(next_keys, 2 * tile + 1));
+    return next_keys;
+  }
+
+  // The readers take turns, so that the tensor cores serve one while the other is in its softmax.
+  THRUD_DEVICE void attend_in_turns(Softmax& softmax) {
+    Ring& ring = shared_.ring;
+    const auto tiles = static_cast<uint32_t>(shared_.piece.tiles.size());
+    if (reader_ == 1) pass_turn();
+    Scores scores;
+    multiply_first_keys(scores);
     for (uint32_t tile = 0; tile < tiles; ++tile) {
       ptx::pin(scores);
       ring.release(2 * tile);
-      softmax.scale(scores, shared_.maps + warp_row(), ring.key_scales[Ring::slot_of(tile)],
-                    problem_.softcap);
-      const int position = (shared_.piece.tiles.begin + static_cast<int>(tile)) * kTileTokens;
-      if (needs_mask(shared_.view.by_all, position, kTileTokens)) {
-        softmax.mask(scores, position, shared_.seen + warp_row());
-      }
+      find_scores(scores, scores, tile);
       Weights weights;
       softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], weights);
 
-      // The last tile multiplies its keys again for nothing: a branch would serialise the wgmmas.
-      const uint32_t next_keys = 2 * lesser(tile + 1, tiles - 1);
-      wait_for(greater(next_keys, 2 * tile + 1));
+      const uint32_t next_keys = wait_for_next(tile, tiles);
       ptx::sync_threads(kFirstTurn + reader_, kReaderThreads);
       ptx::pin(output_);
       ptx::wgmma_begin();
@@ -142,16 +194,18 @@ class ChunkReader {
     Piece own = shared_.piece;
     own.first_row += reader_ * kReaderRows;
     own.rows -= reader_ * kReaderRows;
-    Queries<Pages, kDim, kReaderRows, kBlockThreads> rows(problem_, own);
+    const Team alone;
+    Queries<Pages, kDim, kReaderRows> rows(problem_, own, alone);
     rows.locate();
     rows.start_loads();
-    rows.store(queries(), shared_.maps + reader_ * kReaderRows);
-    if (const int row = ptx::thread_index() % kBlockThreads; row < kReaderRows) {
+    rows.store(queries(),
+               [&](int row, ScoreMap map) { shared_.maps[reader_ * kReaderRows + row] = map; });
+    if (const int row = ptx::thread_index() % kWarpgroupThreads; row < kReaderRows) {
       const int token = place_of(problem_, own, lesser(row, own.rows - 1)).token;
       shared_.seen[reader_ * kReaderRows + row] = reach(problem_, own.request, token, token);
     }
     ptx::publish_to_async_proxy();
-    ptx::sync_threads(kFirstOwn + reader_, kBlockThreads);
+    ptx::sync_threads(kFirstOwn + reader_, kWarpgroupThreads);
     if constexpr (kHoldsQueries) {
       const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
 #pragma unroll
@@ -165,8 +219,8 @@ class ChunkReader {
   // Steps are filled in order, so this stands for the earlier ones too.
   THRUD_DEVICE void wait_for(uint32_t step) {
     shared_.ring.wait_filled(step);
-    // A thread that only starts a copy cannot publish it.
-    if constexpr (ChunkFiller<kFormat, kDim>::kDirect) ptx::publish_to_async_proxy();
+    // Here, since the filler would have to wait for its stores first.
+    ptx::publish_to_async_proxy();
   }
 
   THRUD_DEVICE void multiply_keys(Scores& scores, uint32_t step) {
@@ -230,15 +284,17 @@ class ChunkReader {
 #pragma unroll 1
     for (int row = ptx::lane_index() / kOutputLanes; row < lesser(16, piece.rows - warp_row());
          row += ptx::kWarpSize / kOutputLanes) {
-      store_row<kDim>(OutputRow::of(problem_, piece, warp_row() + row).address(problem_),
-                      problem_.out.dtype, rows + row * kOutputPitch, 1);
+      OutputSlice<kDim>(rows + row * kOutputPitch)
+          .template store<kFormat>(
+              OutputRow::of(problem_, piece, warp_row() + row).address(problem_),
+              problem_.out.dtype, 1);
     }
   }
 
   const AttentionProblem& problem_;
   ChunkShared<kFormat, kDim>& shared_;
   uint8_t* memory_;
-  int reader_ = ptx::uniform(ptx::thread_index() / kBlockThreads - 1);
+  int reader_ = ptx::uniform(ptx::thread_index() / kWarpgroupThreads - 1);
   SharedAddress start_ = ptx::uniform(ptx::shared_address(memory_));
   Fragment held_queries_[kHoldsQueries ? kDim / 16 : 1];
   float output_[kDim / 2] = {};
@@ -263,8 +319,8 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     if (shared.piece.rows == 0) return;
 
     using Reader = ChunkReader<kFormat, kDim>;
-    constexpr int kReaderRegisters = format_info(kFormat).packed && kDim == 256 ? 232 : 216;
-    if (ptx::warp_index() < kBlockWarps) {
+    constexpr int kReaderRegisters = format_info(kFormat).packed && kDim >= 128 ? 232 : 216;
+    if (ptx::warp_index() < kTileBlocks) {
       ptx::give_up_registers<504 - kChunkReaders * kReaderRegisters>();
       ChunkFiller<kFormat, kDim>(
           problem, shared.piece, shared.view, shared.ring,

@@ -18,7 +18,7 @@ template <Format kFormat, int kDim>
 struct ChunkRing {
   static constexpr int kSlots = kDim == 256 ? 4 : 8;
   static constexpr int kBlockBytes = kBlockTokens * kDim * 2;
-  static constexpr int kSlotBytes = kBlockWarps * kBlockBytes;
+  static constexpr int kSlotBytes = kTileBlocks * kBlockBytes;
   static constexpr int kBytes = kSlots * kSlotBytes;
 
   ptx::PhaseBarrier filled[kSlots];
@@ -34,8 +34,8 @@ struct ChunkRing {
 
   THRUD_DEVICE void init() {
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(kBlockThreads);
-      emptied[slot].init(kChunkReaders * kBlockWarps);
+      filled[slot].init(Codec<kFormat, kDim>::kSixteenBit ? kWarpgroupThreads : kTileBlocks);
+      emptied[slot].init(kChunkReaders * kTileBlocks);
     }
     bad_pages = {};
   }
@@ -63,7 +63,7 @@ class ChunkFiller {
   static constexpr bool kDirect = Pages::kSixteenBit;
   static constexpr int kBlockPitch = TileShape{kFormat, kDim, 0}.block_pitch();
   static constexpr int kStages = Ring::kSlots / 2;
-  static constexpr int kStagingBytes = kDirect ? 0 : kStages * kBlockWarps * kBlockPitch;
+  static constexpr int kStagingBytes = kDirect ? 0 : kStages * kTileBlocks * kBlockPitch;
 
   // The stages follow the slots.
   THRUD_DEVICE ChunkFiller(const AttentionProblem& problem, const Piece& piece, const View& view,
@@ -78,19 +78,14 @@ class ChunkFiller {
   THRUD_DEVICE void run() {
     const auto steps = static_cast<uint32_t>(2 * piece_.tiles.size());
     if (steps == 0) return;
-    pipeline_.pages().restart(view_);
+    pipeline_.pages().follow(pipeline_.pages().restart(), view_);
     if constexpr (!kDirect) pipeline_.fill();
 #pragma unroll 1
-    for (uint32_t step = 0; step < steps; ++step) {
+    for (uint32_t step = 0; step < steps; step += 2) {
       const int tile = piece_.tiles.begin + static_cast<int>(step / 2);
       const int position = tile * kTileTokens + ptx::warp_index() * kBlockTokens;
-      const SharedAddress block =
-          slots_ + Ring::slot_of(step) * Ring::kSlotBytes + ptx::warp_index() * Ring::kBlockBytes;
-      if constexpr (kDirect) {
-        copy(step, position, block);
-      } else {
-        unpack(step, position, block);
-      }
+      fill<Part::kKey>(step, position);
+      fill<Part::kValue>(step + 1, position);
     }
   }
 
@@ -98,9 +93,19 @@ class ChunkFiller {
   using Unpacked = PlainRows<2 * kDim>;
   using Stream = Pipeline<Pages, kBlockPitch>;
 
-  [[nodiscard]] THRUD_DEVICE bool has_unseen_values(uint32_t step, int position) const {
-    return step % 2 == 1 &&
-           (position < view_.by_any.begin || position + kBlockTokens > view_.by_any.end);
+  template <Part kPart>
+  THRUD_DEVICE void fill(uint32_t step, int position) {
+    const SharedAddress block =
+        slots_ + Ring::slot_of(step) * Ring::kSlotBytes + ptx::warp_index() * Ring::kBlockBytes;
+    if constexpr (kDirect) {
+      copy<kPart>(step, position, block);
+    } else {
+      unpack<kPart>(step, position, block);
+    }
+  }
+
+  [[nodiscard]] THRUD_DEVICE bool has_unseen(int position) const {
+    return position < view_.by_any.begin || position + kBlockTokens > view_.by_any.end;
   }
 
   [[nodiscard]] THRUD_DEVICE bool own_token_is_seen(int position) const {
@@ -113,49 +118,65 @@ class ChunkFiller {
     if (!own_token_is_seen(position)) Unpacked::clear_token(block);
   }
 
+  template <Part kPart>
   THRUD_DEVICE void copy(uint32_t step, int position, SharedAddress block) {
     ring_.wait_emptied(step);
-    pipeline_.pages().copy_next(block, nullptr, false);
+    pipeline_.pages().template copy<kPart>(block, nullptr, false);
     ptx::PhaseBarrier& filled = ring_.filled[Ring::slot_of(step)];
-    if (has_unseen_values(step, position)) {
+    if (kPart == Part::kValue && has_unseen(position)) {
       ptx::wait_for_all_copies();
       clear_unseen(position, block);
       filled.arrive();
     } else {
       filled.arrive_after_copies();
     }
-    pipeline_.pages().keep_ahead();
+    if constexpr (kPart == Part::kValue) pipeline_.pages().keep_ahead();
   }
 
+  // Shared memory is busy with the readers' operands and slow to answer, so loads go ahead.
+  template <Part kPart>
   THRUD_DEVICE void unpack(uint32_t step, int position, SharedAddress block) {
-    const SharedAddress stored = pipeline_.own_block(pipeline_.wait());
-    const SharedAddress row = block + Unpacked::matrix_row(0);
-    ring_.wait_emptied(step);
+    using Decoder =
+        std::conditional_t<kPart == Part::kKey, typename Pages::Keys, typename Pages::Values>;
+    constexpr int kSlices = kDim / kGroupChannels;
+    constexpr int kAhead = lesser(kSlices, 2);
+    const SharedAddress stored = pipeline_.own_block(pipeline_.template wait<kPart>());
+    typename Decoder::template Stored<4> words[kSlices];
 #pragma unroll
-    for (int slice = 0; slice < kDim / kGroupChannels; ++slice) {
-      const auto words = Pages::template fetch<false, 4>(stored, slice);
+    for (int slice = 0; slice < kAhead; ++slice)
+      words[slice] = Decoder::template fetch<false, 4>(stored, slice);
+    ring_.wait_emptied(step);
+    if constexpr (Pages::kPacked && kPart == Part::kKey) keep_scales(step / 2, position, stored);
+
+    const SharedAddress row = block + Unpacked::matrix_row(0);
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
       Fragment fragments[4];
-      Pages::template widen<false>(fragments, words);
+      Decoder::template widen<false>(fragments, words[slice]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         ptx::store_matrices((row ^ i * 2 * kCopyBytes) + slice * kSwizzleBytes, fragments[i].x);
       }
+      if (slice + kAhead < kSlices)
+        words[slice + kAhead] = Decoder::template fetch<false, 4>(stored, slice + kAhead);
     }
-    if constexpr (Pages::kPacked) {
-      if (step % 2 == 0 && ptx::lane_index() < kBlockTokens) {
-        const float2 scales = Pages::scales(stored, ptx::lane_index());
-        const int token = ptx::warp_index() * kBlockTokens + ptx::lane_index();
-        ring_.key_scales[Ring::slot_of(step / 2)][token] = scales.x;
-        ring_.value_scales[Ring::slot_of(step / 2)][token] =
-            own_token_is_seen(position) ? scales.y : 0;
-      }
-    } else if (has_unseen_values(step, position)) {
+    if (!Pages::kPacked && kPart == Part::kValue && has_unseen(position)) {
       clear_unseen(position, block);
     }
-    ptx::publish_to_async_proxy();
-    ring_.filled[Ring::slot_of(step)].arrive();
     __syncwarp();
-    pipeline_.release();
+    if (ptx::lane_index() == 0) ring_.filled[Ring::slot_of(step)].arrive();
+    pipeline_.template release<kPart>();
+  }
+
+  // Half the lanes take the keys' scales, and half the values'.
+  THRUD_DEVICE void keep_scales(uint32_t tile, int position, SharedAddress keys) {
+    const int token = ptx::lane_index() % kBlockTokens;
+    const float2 scales = Pages::scales(keys, token);
+    const float value_scale = own_token_is_seen(position) ? scales.y : 0;
+    const bool of_key = ptx::lane_index() < kBlockTokens;
+    auto& table = of_key ? ring_.key_scales : ring_.value_scales;
+    table[Ring::slot_of(tile)][ptx::warp_index() * kBlockTokens + token] =
+        of_key ? scales.x : value_scale;
   }
 
   const Piece& piece_;

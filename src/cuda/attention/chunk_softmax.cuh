@@ -14,18 +14,18 @@ class ChunkSoftmax {
   using Weights = Fragment[kTileTokens / 16];
 
   // `maps` begins at the warp's first row.
-  THRUD_DEVICE static void scale(Scores& scores, const ScoreMap* maps, const float* key_scales,
-                                 float softcap) {
+  THRUD_DEVICE static void scale(Scores& scores, const Scores& products, const ScoreMap* maps,
+                                 const float* key_scales, float softcap) {
 #pragma unroll
     for (int i = 0; i < kTileTokens / 2; ++i) {
       const ScoreMap map = maps[accumulator_row(i)];
       scores[i] = Codec::kPacked
-                      ? fmaf(scores[i] * for_token(key_scales, i), map.factor, map.offset)
-                      : __fmul_rn(scores[i], map.factor);
+                      ? fmaf(products[i] * for_token(key_scales, i), map.factor, map.offset)
+                      : __fmul_rn(products[i], map.factor);
     }
     if (softcap == 0) return;
 #pragma unroll
-    for (int i = 0; i < kTileTokens / 2; ++i) scores[i] = capped(scores[i], softcap);
+    for (float& score : scores) score = capped(score, softcap);
   }
 
   // `seen` begins at the warp's first row.

@@ -4,8 +4,9 @@
 //   kType          what the MMA multiplies in
 //   kUnit          what an operand must be multiplied by to give the stored number
 //   copy           one warp copies a block's keys or values
-//   fetch          reads a slice of a block, 16 channels for each fragment that it will make
-//   widen          makes those fragments: tokens x channels, or transposed
+//   Keys, Values   the decoder of each, which has:
+//     fetch        reads a slice of a block, 16 channels for each fragment that it will make
+//     widen        makes those fragments: tokens x channels, or transposed
 //   pair_in_word   which pair of 16 channels each pair of a fragment's columns is; q must match
 //   value_channel  which of 16 channels each row of a transposed fragment is
 #pragma once
@@ -71,8 +72,9 @@ struct PlainRows {
     return words;
   }
 
+  template <Part>
   THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* from, const CacheSide& side,
-                                Part /*part*/, uint64_t policy) {
+                                uint64_t policy) {
     constexpr int kTokensAtOnce = ptx::kWarpSize / kChunks;
     const int token = ptx::lane_index() / kChunks;
     const int chunk = ptx::lane_index() % kChunks;
@@ -108,6 +110,8 @@ struct SixteenBitCodec : PlainRows<2 * kDim>, NaturalOrder {
   static constexpr Dtype kType = kStored;
   static constexpr float kUnit = 1;
   static constexpr bool kSixteenBit = true;
+  using Keys = SixteenBitCodec;
+  using Values = SixteenBitCodec;
 
   template <int kCount>
   using Stored = Words<4 * kCount>;
@@ -132,6 +136,8 @@ struct Fp8Codec : PlainRows<kDim> {
   static constexpr Dtype kType = Dtype::kFp16;
   static constexpr float kUnit = ptx::kHasFp8Convert ? 1 : 256;
   static constexpr bool kSixteenBit = false;
+  using Keys = Fp8Codec;
+  using Values = Fp8Codec;
 
   // ldmatrix moves pairs of bytes, so a lane gets channels 4c to 4c + 3 of a key, and channels 2g
   // and 2g + 1 of two values.
@@ -172,61 +178,37 @@ struct Fp8Codec : PlainRows<kDim> {
   }
 };
 
-// core/fp6.h has the layout, which is the same in shared memory.
-template <int kDim>
-struct Fp6Codec : NaturalOrder {
-  static constexpr Dtype kType = Dtype::kFp16;
-  static constexpr float kUnit = 16384;
-  static constexpr bool kSixteenBit = false;
-  static constexpr bool kPacked = true;
-  static constexpr BlockLayout kBlock = block_layout(Format::kFp6, kDim);
-  static constexpr int kCodeBytes = kBlock.key_bytes;
-  static constexpr int kScaleBytes = kBlock.scale_bytes;
+// Packed codes become the fp16 number value x 2^-14. core/packed.h has their layout, which is the
+// same in shared memory. Words come in twos: the early tokens', and the late ones'.
+template <class Code>
+struct Unpacker;
 
-  // The scales travel with the keys.
-  THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* from, const CacheSide& /*side*/,
-                                Part part, uint64_t policy) {
-    const int own = ptx::lane_index() * kCopyBytes;
-    const int bytes = kCodeBytes + (part == Part::kKey ? kScaleBytes : 0);
-    constexpr int kStep = ptx::kWarpSize * kCopyBytes;
-#pragma unroll
-    for (int done = 0; done < kCodeBytes + kScaleBytes; done += kStep) {
-      if (done + kStep <= kCodeBytes || done + own < bytes) {
-        ptx::copy_16_async(to + own + done, from + own + done, policy);
-      }
-    }
-  }
+template <class Code>
+THRUD_DEVICE SharedAddress packed_rows(SharedAddress block, int group) {
+  return block + group * Code::kGroupBytes +
+         ptx::lane_index() % kBlockTokens * packed::kChunkRowBytes;
+}
 
-  // x is the key's scale and y the value's.
-  THRUD_DEVICE static float2 scales(SharedAddress key_block, int token) {
-    return ptx::unpack(Dtype::kBf16, ptx::load_shared(key_block + kCodeBytes + 4 * token));
-  }
-
-  // Field j of two words, as fp16: the sign goes to bit 15, and the magnitude to bits 11 to 7.
-  THRUD_DEVICE static uint32_t field(uint32_t nibbles, uint32_t pairs, int j) {
-    const uint32_t placed = j % 4 == 3 ? nibbles >> 4 : nibbles << (8 - 4 * (j % 4));
-    return ptx::masked_or(placed, 0x0F000F00, pairs << j & 0x80808080);
-  }
-
-  // Two words of the third chunk and two or four of nibbles, each early tokens and then late ones.
+template <>
+struct Unpacker<packed::E2m3> {
+  // Two words of the third chunk, and two or four of nibbles.
   template <int kCount>
   using Stored = Words<kCount == 4 ? 6 : 4>;
 
   template <bool kTransposed, int kCount>
   THRUD_DEVICE static Stored<kCount> fetch(SharedAddress block, int slice) {
     const int lane = ptx::lane_index();
-    const SharedAddress rows =
-        block + slice / (4 / kCount) * fp6::kGroupBytes + lane % kBlockTokens * fp6::kChunkRowBytes;
+    const SharedAddress rows = packed_rows<packed::E2m3>(block, slice / (4 / kCount));
     Stored<kCount> stored;
     if constexpr (kCount == 4) {
-      ptx::load_matrices<kTransposed, 2>(stored.x, rows + 2 * fp6::kChunkBytes);
+      ptx::load_matrices<kTransposed, 2>(stored.x, rows + 2 * packed::kChunkBytes);
       ptx::load_matrices<kTransposed, 4>(stored.x + 2,
-                                         rows + lane / kBlockTokens * fp6::kChunkBytes);
+                                         rows + lane / kBlockTokens * packed::kChunkBytes);
     } else {
       // Part of a group, shifted so that the part begins at field 0.
       const int first_field = slice % (4 / kCount) * 2 * kCount;
       const int chunk = lane < kBlockTokens ? 2 : first_field / 4;
-      ptx::load_matrices<kTransposed, 4>(stored.x, rows + chunk * fp6::kChunkBytes);
+      ptx::load_matrices<kTransposed, 4>(stored.x, rows + chunk * packed::kChunkBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         stored.x[half] <<= first_field;
@@ -236,11 +218,49 @@ struct Fp6Codec : NaturalOrder {
     return stored;
   }
 
+  // The sign goes to bit 15, and the magnitude to bits 11 to 7.
+  THRUD_DEVICE static uint32_t field(const uint32_t* words, int half, int j) {
+    const uint32_t nibbles = words[2 + j / 4 * 2 + half];
+    const uint32_t placed = j % 4 == 3 ? nibbles >> 4 : nibbles << (8 - 4 * (j % 4));
+    return ptx::masked_or(placed, 0x0F000F00, words[half] << j & 0x80808080);
+  }
+};
+
+template <>
+struct Unpacker<packed::Int4> {
+  template <int kCount>
+  using Stored = Words<kCount == 4 ? 4 : 2>;
+
   template <bool kTransposed, int kCount>
-  THRUD_DEVICE static void widen(Fragment (&a)[kCount], const Stored<kCount>& stored) {
-    const auto at = [&](int half, int j) {
-      return field(stored.x[2 + j / 4 * 2 + half], stored.x[half], j);
-    };
+  THRUD_DEVICE static Stored<kCount> fetch(SharedAddress block, int slice) {
+    const SharedAddress rows = packed_rows<packed::Int4>(block, slice / (4 / kCount));
+    const int first_field = slice % (4 / kCount) * 2 * kCount;
+    const int chunk = kCount == 4 ? ptx::lane_index() / kBlockTokens : first_field / 4;
+    Stored<kCount> stored;
+    ptx::load_matrices<kTransposed, kCount == 4 ? 4 : 2>(stored.x,
+                                                         rows + chunk * packed::kChunkBytes);
+    if constexpr (kCount == 1) {
+      for (uint32_t& word : stored.x) word >>= 4 * (first_field % 4);
+    }
+    return stored;
+  }
+
+  // A nibble n in a half's low byte is the subnormal n x 2^-24 or n x 2^-20.
+  THRUD_DEVICE static uint32_t field(const uint32_t* words, int half, int j) {
+    constexpr uint32_t kTwoToThe10 = 0x64006400;
+    constexpr uint32_t kTwoToThe6 = 0x54005400;
+    constexpr uint32_t kLowest = 0x8F808F80;  // -7.5 x 2^-14.
+    const uint32_t byte = words[j / 4 * 2 + half] >> (j % 4 / 2 * 8);
+    return j % 2 == 0 ? ptx::fma_of_fp16_pairs(byte & 0x000F000F, kTwoToThe10, kLowest)
+                      : ptx::fma_of_fp16_pairs(byte & 0x00F000F0, kTwoToThe6, kLowest);
+  }
+};
+
+template <class Code>
+struct PackedDecoder : Unpacker<Code> {
+  template <bool kTransposed, int kCount, class Stored>
+  THRUD_DEVICE static void widen(Fragment (&a)[kCount], const Stored& stored) {
+    const auto at = [&](int half, int j) { return Unpacker<Code>::field(stored.x, half, j); };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       a[i] = from_quarters<kTransposed>(at(0, 2 * i), at(1, 2 * i), at(0, 2 * i + 1),
@@ -250,7 +270,44 @@ struct Fp6Codec : NaturalOrder {
 };
 
 template <Format kFormat, int kDim>
-struct Codec;
+struct PackedCodec : NaturalOrder {
+  static constexpr Dtype kType = Dtype::kFp16;
+  static constexpr float kUnit = 16384;
+  static constexpr bool kSixteenBit = false;
+  static constexpr bool kPacked = true;
+  static constexpr BlockLayout kBlock = block_layout(kFormat, kDim);
+  using Keys = PackedDecoder<packed::CodeOf<kFormat, Part::kKey>>;
+  using Values = PackedDecoder<packed::CodeOf<kFormat, Part::kValue>>;
+
+  // `block` is its start. The scales travel with the keys.
+  template <Part kPart>
+  THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* block, const CacheSide& /*side*/,
+                                uint64_t policy) {
+    constexpr int kFirst = kPart == Part::kKey ? 0 : kKeyBytes + kScaleBytes;
+    constexpr int kBytes = kPart == Part::kKey ? kKeyBytes + kScaleBytes : kValueBytes;
+    constexpr int kStep = ptx::kWarpSize * kCopyBytes;
+    const int own = ptx::lane_index() * kCopyBytes;
+#pragma unroll
+    for (int done = 0; done < kBytes; done += kStep) {
+      if (done + kStep <= kBytes || done + own < kBytes) {
+        ptx::copy_16_async(to + own + done, block + own + kFirst + done, policy);
+      }
+    }
+  }
+
+  // x is the key's scale and y the value's.
+  THRUD_DEVICE static float2 scales(SharedAddress key_block, int token) {
+    return ptx::unpack(Dtype::kBf16, ptx::load_shared(key_block + kKeyBytes + 4 * token));
+  }
+
+ private:
+  static constexpr int kKeyBytes = kBlock.key_bytes;
+  static constexpr int kScaleBytes = kBlock.scale_bytes;
+  static constexpr int kValueBytes = kBlock.value_bytes;
+};
+
+template <Format kFormat, int kDim>
+struct Codec : PackedCodec<kFormat, kDim> {};
 
 template <int kDim>
 struct Codec<Format::kBf16, kDim> : SixteenBitCodec<Dtype::kBf16, kDim> {};
@@ -260,8 +317,5 @@ struct Codec<Format::kFp16, kDim> : SixteenBitCodec<Dtype::kFp16, kDim> {};
 
 template <int kDim>
 struct Codec<Format::kFp8, kDim> : Fp8Codec<kDim> {};
-
-template <int kDim>
-struct Codec<Format::kFp6, kDim> : Fp6Codec<kDim> {};
 
 }  // namespace thrud::cuda

@@ -1,6 +1,7 @@
 // Writing finished rows.
 #pragma once
 
+#include "core/rotation.h"
 #include "cuda/attention/anchor.cuh"
 #include "cuda/attention/view.cuh"
 
@@ -36,6 +37,11 @@ struct OutputRow {
 
 THRUD_DEVICE float4 scaled(float4 x, float factor) {
   return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
+}
+
+THRUD_DEVICE float4 plus_scaled(float4 sum, float4 x, float factor) {
+  return {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
+          fmaf(factor, x.w, sum.w)};
 }
 
 // Writes groups of four channels, kStep channels apart. Tensors may have any stride, so a row may
@@ -79,20 +85,72 @@ THRUD_DEVICE void store_quads(uint8_t* row, Dtype dtype, int channel, const floa
   }
 }
 
-// This many neighbouring lanes copy a row of floats out of shared memory.
+// A row of floats on its way out of shared memory, spread over neighbouring lanes.
 inline constexpr int kOutputLanes = 16;
 
 template <int kDim>
-THRUD_DEVICE void store_row(uint8_t* to, Dtype dtype, const float* from, float factor) {
-  constexpr int kStep = 4 * kOutputLanes;
-  const int channel = ptx::lane_index() % kOutputLanes * 4;
-  float4 quads[kDim / kStep];
+class OutputSlice {
+ public:
+  THRUD_DEVICE explicit OutputSlice(const float* row) {
 #pragma unroll
-  for (int i = 0; i < kDim / kStep; ++i) {
-    quads[i] = scaled(*reinterpret_cast<const float4*>(from + channel + i * kStep), factor);
+    for (int i = 0; i < kQuads; ++i) {
+      quads_[i] = *reinterpret_cast<const float4*>(row + first_channel() + i * kStep);
+    }
   }
-  store_quads<kDim / kStep, kStep>(to, dtype, channel, quads);
-}
+
+  THRUD_DEVICE void blend(float own_weight, const OutputSlice& other, float weight) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      quads_[i] = plus_scaled(scaled(quads_[i], own_weight), other.quads_[i], weight);
+    }
+  }
+
+  template <Format kFormat>
+  THRUD_DEVICE void store(uint8_t* to, Dtype dtype, float factor) {
+    constexpr bool kRotated = format_info(kFormat).rotates_values();
+#pragma unroll
+    for (float4& quad : quads_) quad = scaled(quad, kRotated ? factor * (1 / sqrtf(kDim)) : factor);
+    if constexpr (kRotated) unrotate();
+    store_quads<kQuads, kStep>(to, dtype, first_channel(), quads_);
+  }
+
+ private:
+  static constexpr int kStep = 4 * kOutputLanes;
+  static constexpr int kQuads = kDim / kStep;
+
+  THRUD_DEVICE static int first_channel() { return ptx::lane_index() % kOutputLanes * 4; }
+
+  // x = signs * (H x). A channel's bits are, from the lowest: place in the quad, lane, quad.
+  THRUD_DEVICE void unrotate() {
+    const uint32_t row_lanes = 0xFFFFU << (ptx::lane_index() & kOutputLanes);
+    float x[4 * kQuads];
+    memcpy(x, quads_, sizeof x);
+#pragma unroll
+    for (int half = 1; half < 4 * kQuads; half *= 2) {
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; ++i) {
+        if ((i & half) != 0) continue;
+        const float difference = x[i] - x[i + half];
+        x[i] += x[i + half];
+        x[i + half] = difference;
+      }
+    }
+#pragma unroll
+    for (int distance = 1; distance < kOutputLanes; distance *= 2) {
+      const float sign = (ptx::lane_index() & distance) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+      for (float& own : x) own = fmaf(own, sign, __shfl_xor_sync(row_lanes, own, distance));
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) {
+      const auto flips = static_cast<uint32_t>(rotation_signs(i / 4) >> first_channel());
+      x[i] = bits_as<float>(bits_as<uint32_t>(x[i]) ^ (flips << (31 - i % 4) & 0x80000000));
+    }
+    memcpy(quads_, x, sizeof x);
+  }
+
+  float4 quads_[kQuads];
+};
 
 // Gives the rows that no request owns the result of seeing nothing, a warp to a row. Finding them
 // costs a trip to memory, so only the last blocks do it: they are the likeliest to be idle.

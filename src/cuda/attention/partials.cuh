@@ -1,15 +1,15 @@
 // The results of items that were cut into several pieces, and their merge.
 #pragma once
 
-#include "core/tile.h"
 #include "cuda/attention/output.cuh"
+#include "cuda/attention/team.cuh"
 
 namespace thrud::cuda {
 
 // The workspace.
 struct Partials {
-  Piece* first_pieces;  // Each worker's, or one with index 0 if it has none.
-  float4* outputs;      // [rows, head_dim / 4], each divided by its own denominator.
+  MergeJob* merge_jobs;
+  float4* outputs;  // [rows, head_dim / 4], each divided by its own denominator.
   Denominator* denominators;
   int32_t* counters;  // Null if a second launch merges.
 };
@@ -39,11 +39,7 @@ struct Blend {
       const float weight = parts[piece].against(top);
       total.sum += weight;
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        const float4& x = outputs[piece][i];
-        sums[i] = {fmaf(weight, x.x, sums[i].x), fmaf(weight, x.y, sums[i].y),
-                   fmaf(weight, x.z, sums[i].z), fmaf(weight, x.w, sums[i].w)};
-      }
+      for (int i = 0; i < kQuads; ++i) sums[i] = plus_scaled(sums[i], outputs[piece][i], weight);
     }
   }
 
@@ -72,46 +68,44 @@ struct Blend {
   }
 };
 
-// The block merges one of `shares` equal parts of an item's output.
-//
 // This is all latency, so every load should be in flight at once. A lane takes kQuads groups of
 // four channels from kBatch pieces at a time, and 2^log_ways lanes share the pieces of the same
 // channels.
-template <int kQuads, int kBatch>
-THRUD_DEVICE void merge_share_as(const AttentionProblem& problem, const Piece& item,
-                                 const Partials& partials, int share, int shares, int log_ways) {
+template <int kDim, int kQuads, int kBatch>
+THRUD_DEVICE void merge_as(const AttentionProblem& problem, const MergeJob& job,
+                           const Partials& partials, int log_ways, const Team& team) {
+  constexpr int kTasksInUnit = kMergeUnitChannels / 4 / kQuads;
+  constexpr uint32_t kTasksInRow = kDim / 4 / kQuads;
+  const Piece& item = job.item;
   const int lanes = ptx::kWarpSize >> log_ways;  // Neighbours, on neighbouring channels.
   const int way = ptx::lane_index() >> (5 - log_ways);
-  const int row_quads = problem.q.dim / 4;
-  const int log_row_jobs = __ffs(row_quads / kQuads) - 1;
-  const int jobs = item.rows << log_row_jobs;
-  const auto each = static_cast<int>(ceil_div<uint32_t>(jobs / 2, shares) * 2);  // Whole sectors.
-  const int end = lesser((share + 1) * each, jobs);
+  const int end = job.units.end * kTasksInUnit;
 
 #pragma unroll 1
-  for (int first = share * each + ptx::warp_index() * lanes; first < end;
-       first += static_cast<int>(blockDim.x) >> log_ways) {
+  for (int first = job.units.begin * kTasksInUnit + team.thread() / ptx::kWarpSize * lanes;
+       first < end; first += team.threads() >> log_ways) {
     // Spare lanes repeat others' loads: a load under a condition would wait for the one before it.
     const int own = first + (ptx::lane_index() & (lanes - 1));
-    const int job = lesser(own, end - 1);
-    const int row = job >> log_row_jobs;
-    const int quad = (job - (row << log_row_jobs)) * kQuads;
-    const auto target = OutputRow::of(problem, item, row);
+    const auto task = static_cast<uint32_t>(lesser(own, end - 1));
+    const auto row = static_cast<int>(task / kTasksInRow);
+    const auto quad = static_cast<int>(task % kTasksInRow);
+    const auto* denominators = reinterpret_cast<const float2*>(partials.denominators) + row;
+    const float4* rows = partials.outputs + row * (kDim / 4) + quad;
     Blend<kQuads> blend;
+    int done = 0;
 #pragma unroll 1
-    for (int done = 0; done < item.count; done += kBatch << log_ways) {
+    do {
       Denominator parts[kBatch];
       float4 outputs[kBatch][kQuads];
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
-        const int piece = done + (j << log_ways) + way;
+        const int piece = lesser(done + (j << log_ways) + way, item.count - 1);
         const auto at =
-            static_cast<uint32_t>(item.partial_row(lesser(piece, item.count - 1)) + row);
-        const float2 part = __ldcg(reinterpret_cast<const float2*>(partials.denominators) + at);
-        const float4* from =
-            partials.outputs + quad + uint64_t{at} * static_cast<uint32_t>(row_quads);
+            static_cast<uint32_t>(j == 0 ? item.partial_row(piece) : item.later_row(piece));
+        const float2 part = __ldcg(denominators + at);
 #pragma unroll
-        for (int i = 0; i < kQuads; ++i) outputs[j][i] = __ldcg(from + i);
+        for (int i = 0; i < kQuads; ++i)
+          outputs[j][i] = __ldcg(rows + uint64_t{at} * (kDim / 4) + i * kTasksInRow);
         parts[j] = {part.x, part.y};
       }
 #pragma unroll
@@ -119,42 +113,52 @@ THRUD_DEVICE void merge_share_as(const AttentionProblem& problem, const Piece& i
         if (done + (j << log_ways) + way >= item.count) parts[j].sum = 0;
       }
       blend.add(parts, outputs);
-    }
+      done += kBatch << log_ways;
+    } while (done < item.count);
     if constexpr (kQuads == 1) blend.join_lanes(lanes);
     if (way != 0 || own >= end) continue;
+    const auto target = OutputRow::of(problem, item, row);
     const float kept = target.finish(problem, blend.total, quad == 0);
     const float factor = kept == 0 ? 0 : __fdividef(kept, blend.total.sum);
 #pragma unroll
     for (float4& sum : blend.sums) sum = scaled(sum, factor);
-    store_quads<kQuads, 4>(target.address(problem), problem.out.dtype, 4 * quad, blend.sums);
+    store_quads<kQuads, kDim / kQuads>(target.address(problem), problem.out.dtype, 4 * quad,
+                                       blend.sums);
   }
 }
 
-// The order of additions follows from the number of pieces alone.
-THRUD_DEVICE void merge_share(const AttentionProblem& problem, const Piece& item,
-                              const Partials& partials, int share, int shares) {
-  if (item.count <= 4) {
-    merge_share_as<4, 2>(problem, item, partials, share, shares, 0);
+// By a whole block. The order of additions follows from the number of pieces alone.
+template <int kDim>
+THRUD_DEVICE void run_merge(const AttentionProblem& problem, const MergeJob& job,
+                            const Partials& partials) {
+  constexpr int kBatch = 9;  // A long request is often in a few more pieces than a power of two.
+  const Team block{static_cast<int>(blockDim.x) / kWarpgroupThreads, Warpgroup::index()};
+  if (job.item.count > 4) {
+    const int log_ways = lesser(32 - __clz((job.item.count - 1) / kBatch), 4);
+    merge_as<kDim, 1, kBatch>(problem, job, partials, log_ways, block);
+  } else if (job.item.count > 2) {
+    merge_as<kDim, 2, 4>(problem, job, partials, 0, block);
   } else {
-    const int log_ways = lesser(32 - __clz((item.count - 1) / 8), 4);
-    merge_share_as<1, 8>(problem, item, partials, share, shares, log_ways);
+    merge_as<kDim, 4, 2>(problem, job, partials, 0, block);
   }
 }
 
-// With counters, the block that finishes an item's last piece merges it. Its partials are written.
+// With counters, the team that finishes an item's last piece merges it. Its partials are written.
+template <int kDim>
 THRUD_DEVICE void merge_if_last(const AttentionProblem& problem, const Piece& piece,
-                                const Partials& partials) {
+                                const Partials& partials, const Team& team) {
   __threadfence();
-  __syncthreads();
+  team.sync();
   bool last = false;
-  if (ptx::thread_index() == 0) {
+  if (team.thread() == 0) {
     // atomicInc wraps to 0 at the last arrival, which leaves the counter ready for the next call.
     auto* counter = reinterpret_cast<unsigned*>(partials.counters + piece.first_worker);
     const auto others = static_cast<unsigned>(piece.count - 1);
     last = atomicInc(counter, others) == others;
     __threadfence();
   }
-  if (__syncthreads_or(last) != 0) merge_share_as<2, 4>(problem, piece, partials, 0, 1, 0);
+  if (team.any(last))
+    merge_as<kDim, 2, 4>(problem, merge_job(piece, kDim, 0, 1), partials, 0, team);
 }
 
 }  // namespace thrud::cuda

@@ -11,12 +11,12 @@ namespace thrud::cuda {
 
 struct Stages {
   SharedAddress first;
-  int count;
+  int count;        // Even.
   bool reads_once;  // No other block is expected to want the same bytes.
 };
 
 template <int kStages>
-using StageBarriers = ptx::PhaseBarrier[kBlockWarps][kStages];
+using StageBarriers = ptx::PhaseBarrier[kTileBlocks][kStages];
 
 template <class Codec, int kBlockPitch>
 class Pipeline {
@@ -25,7 +25,10 @@ class Pipeline {
   THRUD_DEVICE Pipeline(const PageWalk<Codec>& pages, StageBarriers<kStages>& barriers,
                         const Stages& stages)
       : pages_(pages), stages_(stages), landed_(barriers[warp_]) {
-    if (ptx::lane_index() < kStages) landed_[ptx::lane_index()].init(PageWalk<Codec>::kArrivals);
+    if (ptx::lane_index() == 0) {
+#pragma unroll
+      for (int stage = 0; stage < kStages; ++stage) landed_[stage].init(PageWalk<Codec>::kArrivals);
+    }
     __syncwarp();
   }
 
@@ -34,26 +37,31 @@ class Pipeline {
   // Starts a copy into every stage. The walk is at the start of a piece.
   THRUD_DEVICE void fill() {
 #pragma unroll 1
-    for (int stage = 0; stage < stages_.count; ++stage) copy_next();
+    for (int stage = 0; stage < stages_.count; stage += 2) {
+      copy_next<Part::kKey>();
+      copy_next<Part::kValue>();
+    }
   }
 
   // The next stage, once this warp's block of it has landed.
+  template <Part kPart>
   [[nodiscard]] THRUD_DEVICE SharedAddress wait() const {
-    landed_[stage_].wait(phase_);
-    return stages_.first + stage_ * kStageBytes;
+    landed_[stage<kPart>()].wait(phase_);
+    return stages_.first + stage<kPart>() * kStageBytes;
   }
 
   // Gives that stage to the next copy.
+  template <Part kPart>
   THRUD_DEVICE void release() {
-    copy_next();
-    pages_.keep_ahead();
+    copy_next<kPart>();
+    if constexpr (kPart == Part::kValue) pages_.keep_ahead();
   }
 
   // Waits for every copy, so that fill() can start on another piece.
   THRUD_DEVICE void abandon() const {
 #pragma unroll 1
     for (int stage = 0; stage < stages_.count; ++stage) {
-      landed_[stage].wait(stage < stage_ ? phase_ ^ 1 : phase_);
+      landed_[stage].wait(stage < key_stage_ ? phase_ ^ 1 : phase_);
     }
   }
 
@@ -64,21 +72,29 @@ class Pipeline {
   }
 
  private:
-  static constexpr int kStageBytes = kBlockWarps * kBlockPitch;
+  static constexpr int kStageBytes = kTileBlocks * kBlockPitch;
 
+  template <Part kPart>
+  [[nodiscard]] THRUD_DEVICE int stage() const {
+    return key_stage_ + static_cast<int>(kPart);
+  }
+
+  template <Part kPart>
   THRUD_DEVICE void copy_next() {
-    pages_.copy_next(own_block(stages_.first + stage_ * kStageBytes), landed_ + stage_,
-                     stages_.reads_once);
-    const bool wraps = stage_ + 1 == stages_.count;
-    stage_ = wraps ? 0 : stage_ + 1;
-    phase_ ^= wraps ? 1 : 0;
+    pages_.template copy<kPart>(own_block(stages_.first + stage<kPart>() * kStageBytes),
+                                landed_ + stage<kPart>(), stages_.reads_once);
+    if constexpr (kPart == Part::kValue) {
+      const bool wraps = key_stage_ + 2 == stages_.count;
+      key_stage_ = wraps ? 0 : key_stage_ + 2;
+      phase_ ^= wraps ? 1 : 0;
+    }
   }
 
   PageWalk<Codec> pages_;
   Stages stages_;
-  int warp_ = ptx::uniform(ptx::warp_index());
+  int warp_ = ptx::uniform(Warpgroup::warp());
   ptx::PhaseBarrier* landed_;
-  int stage_ = 0;
+  int key_stage_ = 0;
   int phase_ = 1;  // Filling goes once round the ring, which makes it 0.
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/backends.cuh"
+#include "cuda/attention/team.cuh"
 #include "cuda/attention/view.cuh"
 #include "cuda/row.cuh"
 
@@ -13,19 +14,25 @@ struct alignas(8) ScoreMap {
   float offset;
 };
 
-// kThreads neighbouring threads make one operand of kRows rows. Rows past the piece's are 0.
-template <class Codec, int kDim, int kRows, int kThreads>
+// A team makes one operand of kRows rows, its members taking passes in turn. Rows past the piece's
+// are 0.
+template <class Codec, int kDim, int kRows>
 class Queries {
  public:
-  THRUD_DEVICE Queries(const AttentionProblem& problem, const Piece& piece)
-      : problem_(problem), piece_(piece) {}
+  THRUD_DEVICE Queries(const AttentionProblem& problem, const Piece& piece, const Team& team)
+      : problem_(problem), piece_(piece), team_(team) {}
 
   // These come in this order, prefetch() being optional. They are apart so that other work can fill
   // the waits between them.
-  THRUD_DEVICE void locate() { locate(0); }
+  THRUD_DEVICE void locate() {
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) sources_[i] = source_of(first_row() + i * step());
+  }
 
   THRUD_DEVICE void prefetch() const {
-    if (sources_[0] != nullptr) ptx::prefetch_line(sources_[0] + 2 * Row::first_channel());
+    for (const uint8_t* source : sources_) {
+      if (source != nullptr) ptx::prefetch_line(source + 2 * Row::first_channel());
+    }
     if constexpr (Codec::kPacked) {
       const float* array = own_row() == 0 ? problem_.cache.key_gain : problem_.cache.key_offset;
       const int channel = piece_.head * kDim + Row::first_channel();
@@ -34,7 +41,9 @@ class Queries {
   }
 
   THRUD_DEVICE void start_loads() {
-    load();
+    if (first_row() >= kRows) return;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) loaded_[i] = load(sources_[i]);
     if constexpr (Codec::kPacked) {
       offset_ = Row::calibration(problem_.cache.key_offset, piece_.head, 0);
       gain_ = Row::calibration(problem_.cache.key_gain, piece_.head, 1);
@@ -42,78 +51,78 @@ class Queries {
     key_scale_ = problem_.cache.keys.scale(piece_.head);
   }
 
-  THRUD_DEVICE void store(SharedAddress operand, ScoreMap* maps) {
+  // Calls keep(row, map) once for each row.
+  template <class Keep>
+  THRUD_DEVICE void store(SharedAddress operand, const Keep& keep) {
+    if (first_row() >= kRows) return;
     if constexpr (Codec::kPacked) gain_.apply_signs();
     const float scale = problem_.scale * kLog2E;
     const int chunk = Row::first_channel() / 8;
+    const int rows_in_step = step();
 #pragma unroll 1
-    for (int done = 0; done < kRows; done += kRowsInPass) {
-      RawSlice raw[kTogether];
-      ScoreMap map[kTogether];
+    for (int row = first_row(); row < kRows; row += rows_in_step) {
+      Raw raw = loaded_[0];
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i) raw[i] = loaded_[i];
-      if (done + kRowsInPass < kRows) {
-        locate(done + kRowsInPass);
-        load();
+      for (int i = 1; i < kAhead; ++i) loaded_[i - 1] = loaded_[i];
+      if (const int later = row + kAhead * rows_in_step; kAhead < kPasses && later < kRows) {
+        loaded_[kAhead - 1] = load(source_of(later));
       }
+      ScoreMap map{1, 0};
+      if (!Codec::kSixteenBit && __any_sync(ptx::kAllLanes, row < piece_.rows) != 0)
+        map = convert(raw);
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i)
-        map[i] = Codec::kSixteenBit ? ScoreMap{1, 0} : convert(raw[i]);
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const int row = done + i * kRowsAcross + own_row();
-        if (kRows % kRowsInPass != 0 && row >= kRows) continue;
-        ptx::store_shared(operand + Operand<kRows>::offset(row, chunk), raw[i].half(0));
-        ptx::store_shared(operand + Operand<kRows>::offset(row, chunk + 1), raw[i].half(1));
-        if (chunk == 0) maps[row] = {map[i].factor * key_scale_ * scale, map[i].offset * scale};
+      for (int i = 0; i < kChannels / 8; ++i) {
+        ptx::store_shared(operand + Operand<kRows>::offset(row, chunk + i), raw.half(i));
       }
+      if (chunk == 0) keep(row, ScoreMap{map.factor * key_scale_ * scale, map.offset * scale});
     }
   }
 
  private:
-  using Row = RowSlice<kDim>;
-  static constexpr int kRowsAcross = kThreads / Row::kLanes;
+  // Few rows are spread over more lanes, which is less work for each. All tiles of a back end
+  // spread them alike, to give the same bits.
+  static constexpr int kChannels =
+      Codec::kPacked && kRows < kNarrowestWgmmaTile && ptx::kHasWgmma ? 8 : 16;
+  using Row = RowSlice<kDim, kChannels>;
+  using Raw = RawChannels<kChannels>;
+  static constexpr int kRowsInPass = kWarpgroupThreads / Row::kLanes;
+  static constexpr int kPasses = ceil_div(kRows, kRowsInPass);
+  static_assert(kRows % (ptx::kWarpSize / Row::kLanes) == 0, "a warp's rows must end together");
 
-  // A lone warp idles between dependent instructions, so it works on two rows at once.
-  static constexpr int kTogether =
-      kRows % (2 * kRowsAcross) == 0 && kDim * kRows > 128 * 32 ? 2 : 1;
-  static constexpr int kRowsInPass = kTogether * kRowsAcross;
+  // Passes that are loaded at the start: later loads queue behind the cache's.
+  static constexpr int kAhead = lesser(kPasses, 3);
 
-  THRUD_DEVICE static int own_row() { return ptx::thread_index() % kThreads / Row::kLanes; }
+  THRUD_DEVICE static int own_row() { return Warpgroup::thread() / Row::kLanes; }
+  [[nodiscard]] THRUD_DEVICE int first_row() const {
+    return team_.member * kRowsInPass + own_row();
+  }
+  [[nodiscard]] THRUD_DEVICE int step() const { return team_.size * kRowsInPass; }
 
-  THRUD_DEVICE void locate(int first_row) {
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      const int row = first_row + i * kRowsAcross + own_row();
-      const RowPlace place = place_of(problem_, piece_, row);
-      const int token = piece_.request.first_token + place.token;
-      sources_[i] = row < piece_.rows ? problem_.q.row(token, place.head) : nullptr;
-    }
+  [[nodiscard]] THRUD_DEVICE const uint8_t* source_of(int row) const {
+    const RowPlace place = place_of(problem_, piece_, row);
+    const int token = piece_.request.first_token + place.token;
+    return row < piece_.rows ? problem_.q.row(token, place.head) : nullptr;
   }
 
-  THRUD_DEVICE void load() {
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      loaded_[i] =
-          sources_[i] == nullptr ? RawSlice{} : load_slice(sources_[i], Row::first_channel());
-    }
+  THRUD_DEVICE static Raw load(const uint8_t* source) {
+    return source == nullptr ? Raw{} : load_slice<kChannels>(source, Row::first_channel());
   }
 
   // Applies the key transform's inverse, and a power of two that brings the row into fp16's range.
-  THRUD_DEVICE ScoreMap convert(RawSlice& raw) const {
+  THRUD_DEVICE ScoreMap convert(Raw& raw) const {
     Row row = Row::widened(raw, problem_.q.dtype);
     float offset = 0;
     if constexpr (Codec::kPacked) {
       offset = row.dot(offset_);
 #pragma unroll
-      for (int i = 0; i < kSliceChannels; ++i) row.x[i] *= gain_.x[i];
+      for (int i = 0; i < kChannels; ++i) row.x[i] *= gain_.x[i];
       row.apply_hadamard();
     }
     constexpr int kTop = 10;  // The largest channel lands in [2^10, 2^11).
     const int exponent = clamped(bits_as<int>(row.largest_magnitude()) >> 23 & 0xFF, 24, 254);
     const auto up = bits_as<float>((254 + kTop - exponent) << 23);
 #pragma unroll
-    for (int word = 0; word < kSliceChannels / 2; ++word) {
+    for (int word = 0; word < kChannels / 2; ++word) {
       const int pair = Codec::pair_in_word(word);
       raw.pairs[word] = ptx::pack(Dtype::kFp16, row.x[2 * pair] * up, row.x[2 * pair + 1] * up);
     }
@@ -122,8 +131,9 @@ class Queries {
 
   const AttentionProblem& problem_;
   const Piece& piece_;
-  const uint8_t* sources_[kTogether] = {};
-  RawSlice loaded_[kTogether];
+  const Team& team_;
+  const uint8_t* sources_[kAhead] = {};
+  Raw loaded_[kAhead];
   Row offset_;
   Row gain_;
   float key_scale_;

@@ -1,5 +1,5 @@
 // The running softmax of the tile kernel. A warp's scores are its 16 tokens x all the query rows,
-// so a row is spread over the whole block, and what is known about it lives in shared memory.
+// so a row is spread over the whole warpgroup, and what is known about it lives in shared memory.
 #pragma once
 
 #include "cuda/attention/partials.cuh"
@@ -19,13 +19,19 @@ struct RowTable {
   alignas(16) ScoreMap maps[kRows];
   alignas(16) Anchor anchors[kRows];
   alignas(16) Visible visible[kRows];
-  alignas(16) Anchor from_warps[kRows][kBlockWarps];
+  alignas(16) Anchor from_warps[kRows][kTileBlocks];
   alignas(16) float factors[kRows];
+
+  // After Softmax::share_sums().
+  [[nodiscard]] THRUD_DEVICE float terms(int row) const {
+    const Anchor* parts = from_warps[row];
+    return (parts[0].score + parts[1].score) + (parts[2].score + parts[3].score);
+  }
 
   // A barrier must follow. Rows past the piece's copy its last row's mask.
   THRUD_DEVICE void reset(const AttentionProblem& problem, const Piece& piece,
                           const Partials& partials) {
-    const int row = ptx::thread_index();
+    const int row = Warpgroup::thread();
     if (row >= kRows) return;
     anchors[row] = Anchor::none();
     const RowPlace place = place_of(problem, piece, lesser(row, piece.rows - 1));
@@ -97,13 +103,13 @@ class Softmax {
     if (!first_tile) {
       const bool passed = weigh(scores, weights, terms);
       Mma::publish_operand();
-      moving = __syncthreads_or(passed) != 0;
+      moving = Warpgroup::any(passed);
     }
     if (__builtin_expect(moving, 0) != 0) {
       move_anchors(scores, output);
       weigh(scores, weights, terms);
       Mma::publish_operand();
-      __syncthreads();
+      Warpgroup::sync();
     }
 #pragma unroll
     for (int column = 0; column < kRows / 4; ++column) sums_[column] += terms[column];
@@ -117,11 +123,6 @@ class Softmax {
           return own + __shfl_xor_sync(ptx::kAllLanes, sent, distance);
         },
         [&](int column, float sum) { own_entry(column).score = sum; });
-  }
-
-  [[nodiscard]] THRUD_DEVICE float shared_sum(int row) const {
-    const Anchor* parts = table_.from_warps[row];
-    return (parts[0].score + parts[1].score) + (parts[2].score + parts[3].score);
   }
 
  private:
@@ -157,7 +158,7 @@ class Softmax {
 
   THRUD_DEVICE Anchor& own_entry(int column) {
     return table_
-        .from_warps[column / 2 * 8 + column % 2 + accumulator_column(0)][ptx::warp_index()];
+        .from_warps[column / 2 * 8 + column % 2 + accumulator_column(0)][Warpgroup::warp()];
   }
 
   [[nodiscard]] THRUD_DEVICE float log_scale(int half) const {
@@ -203,7 +204,7 @@ class Softmax {
   THRUD_DEVICE static void store_weights(SharedAddress weights, int row,
                                          const uint32_t (&pairs)[2]) {
     const int lane = ptx::lane_index();
-    const int chunk = 2 * ptx::warp_index();
+    const int chunk = 2 * Warpgroup::warp();
     if constexpr (ptx::kHasStoreMatrix) {
       ptx::store_matrices_transposed(
           weights + Operand<kRows>::offset(row + lane % 8, chunk + lane / 8 % 2), pairs[0],
@@ -231,13 +232,13 @@ class Softmax {
           return heavier(own, sent.shuffled(distance));
         },
         [&](int column, const Anchor& anchor) { own_entry(column) = anchor; });
-    __syncthreads();
-    if (const int row = ptx::thread_index(); row < kRows) {
+    Warpgroup::sync();
+    if (const int row = Warpgroup::thread(); row < kRows) {
       const Anchor* four = table_.from_warps[row];
       table_.factors[row] = table_.anchors[row].follow(
           heavier(heavier(four[0], four[1]), heavier(four[2], four[3])), kWeightLimit);
     }
-    __syncthreads();
+    Warpgroup::sync();
 #pragma unroll
     for (int column = 0; column < kRows / 4; ++column) {
       const float factor = table_.factors[accumulator_column(element(column, 0))];

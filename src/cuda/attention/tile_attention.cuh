@@ -31,51 +31,54 @@ class TileAttention {
     StageBarriers<kMaxStages> landed;
     RowTable<kRows> rows;
   };
-  static_assert(sizeof(Shared) <= kShape.static_bytes());
+  static_assert(sizeof(Shared) <= kShape.table_bytes());
 
-  // Dynamic shared memory holds q, the weights and the stages.
   THRUD_DEVICE static Stream make_pipeline(const AttentionProblem& problem,
-                                           const TileLaunch& launch, Shared& shared,
-                                           const float* memory) {
-    const SharedAddress stages =
-        ptx::uniform(ptx::shared_address(memory) + kQueryBytes + kWeightBytes);
+                                           const TileLaunch& launch, Shared& shared) {
     return {{problem, shared.work.piece(), shared.view, shared.bad_pages},
             shared.landed,
-            {stages, launch.stages, launch.reads_once}};
+            {ptx::shared_address(&shared) + kWeightsAt + kWeightBytes, launch.stages,
+             launch.reads_once}};
   }
 
-  THRUD_DEVICE TileAttention(const AttentionProblem& problem, Stream& pipeline, Shared& shared,
-                             float* memory)
+  THRUD_DEVICE TileAttention(const AttentionProblem& problem, const TileLaunch& launch,
+                             Stream& pipeline, Shared& shared)
       : problem_(problem),
+        launch_(launch),
         piece_(shared.work.piece()),
+        team_(shared.work.team()),
         pipeline_(pipeline),
         shared_(shared),
-        memory_(memory),
-        rows_(problem, piece_),
+        rows_(problem, piece_, team_),
         softmax_(shared.rows) {}
 
   // All that follows from the piece and the page table alone.
   THRUD_DEVICE PageEntry prepare(const Partials& partials) {
+    const PageEntry entry = pipeline_.pages().restart();
     const View view = View::of(problem_, piece_);
-    if (ptx::thread_index() == 0) shared_.view = view;
-    const PageEntry entry = pipeline_.pages().restart(view);
+    if (Warpgroup::thread() == 0) shared_.view = view;
     rows_.locate();
     shared_.rows.reset(problem_, piece_, partials);
+    pipeline_.pages().follow(entry, view);
     return entry;
   }
 
-  THRUD_DEVICE void prefetch(int tiles) {
-    pipeline_.pages().prefetch(tiles);
+  THRUD_DEVICE void prefetch() {
+    pipeline_.pages().prefetch(launch_.prefetched_tiles);
     rows_.prefetch();
   }
 
-  // Reads q and starts on the cache. A barrier must follow.
+  // Reads q and starts on the cache. A barrier of the team must follow.
   THRUD_DEVICE void begin() {
     rows_.start_loads();
     const float value_unit = Pages::kUnit * problem_.cache.values.scale(piece_.head);
     pipeline_.fill();
-    rows_.store(queries(), shared_.rows.maps);
-    if (ptx::thread_index() == 0) shared_.value_unit = value_unit;
+    if (shared_.work.has_same_rows()) return;
+    rows_.store(queries(), [&](int row, ScoreMap map) {
+#pragma unroll 1
+      for (int i = 0; i < team_.size; ++i) member(i).rows.maps[row] = map;
+    });
+    if (Warpgroup::thread() == 0) shared_.value_unit = value_unit;
     Mma::publish_operand();
   }
 
@@ -84,23 +87,24 @@ class TileAttention {
     std::conditional_t<kHasSpareRegisters, const Range, const Range&> tiles = piece_.tiles;
     std::conditional_t<kHasSpareRegisters, const Range, const Range&> unmasked =
         shared_.view.by_all;
+    const SharedAddress q = ptx::uniform(queries());
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const int position = tile * kTileTokens + ptx::warp_index() * kBlockTokens;
+      const int position = tile * kTileTokens + Warpgroup::warp() * kBlockTokens;
       const bool at_edge = needs_mask(unmasked, position, kBlockTokens);
 
-      const SharedAddress keys = pipeline_.own_block(pipeline_.wait());
+      const SharedAddress keys = pipeline_.own_block(pipeline_.template wait<Part::kKey>());
       Scores scores;
-      multiply_keys(scores, keys);
+      multiply_keys(scores, q, keys);
       softmax_.scale(scores, keys, problem_.softcap);
       __syncwarp();
-      pipeline_.release();
+      pipeline_.template release<Part::kKey>();
 
-      const SharedAddress values = pipeline_.wait();
+      const SharedAddress values = pipeline_.template wait<Part::kValue>();
       if (at_edge) mask(scores, pipeline_.own_block(values), position);
       softmax_.template update<Mma>(scores, output_, weights(), tile == tiles.begin);
       multiply_values(values);
-      __syncthreads();
-      pipeline_.release();
+      Warpgroup::sync();
+      pipeline_.template release<Part::kValue>();
     }
     write(partials);
   }
@@ -108,31 +112,43 @@ class TileAttention {
  private:
   static constexpr int kSlices = kDim / kGroupChannels;
   static constexpr int kBlockPitch = kShape.block_pitch();
-  static constexpr int kQueryBytes = kShape.query_bytes();
+  static constexpr int kWeightsAt = kShape.table_bytes() + kShape.query_bytes();
   static constexpr int kWeightBytes = kShape.weight_bytes();
   static constexpr int kOutputPitch = kShape.output_pitch();
   static constexpr bool kHasSpareRegisters = kRows * kDim < 64 * 256;
   using Mma = Backend<Pages::kType, kRows>;
   using Scores = float[kRows / 2];
 
-  [[nodiscard]] THRUD_DEVICE SharedAddress queries() const { return weights() - kQueryBytes; }
+  [[nodiscard]] THRUD_DEVICE Shared& member(int index) const {
+    return *reinterpret_cast<Shared*>(reinterpret_cast<uint8_t*>(&shared_) +
+                                      (index - team_.member) * launch_.warpgroup_bytes);
+  }
+
+  [[nodiscard]] THRUD_DEVICE SharedAddress queries() const {
+    return ptx::shared_address(&member(0)) + kShape.table_bytes();
+  }
+
+  THRUD_DEVICE static float* finished_row(Shared& shared, int row) {
+    return reinterpret_cast<float*>(&shared) + kWeightsAt / 4 + row * kOutputPitch;
+  }
+
   [[nodiscard]] THRUD_DEVICE SharedAddress weights() const {
     return pipeline_.start() - kWeightBytes;
   }
 
   // Calls use(i, fragments) for kBatches of them, each read from shared memory a batch ahead where
   // there are the registers for it.
-  template <bool kTransposed, int kBatches, int kCount, class Fetch, class Use>
+  template <class Decoder, bool kTransposed, int kBatches, int kCount, class Fetch, class Use>
   THRUD_DEVICE static void in_batches(const Fetch& fetch, const Use& use) {
     constexpr bool kAhead = !Pages::kSixteenBit && kHasSpareRegisters;
-    typename Pages::template Stored<kCount> stored = fetch(0);
+    auto stored = fetch(0);
 #pragma unroll
     for (int i = 0; i < kBatches; ++i) {
       if (!kAhead && i > 0) stored = fetch(i);
       const auto current = stored;
       if (kAhead && i + 1 < kBatches) stored = fetch(i + 1);
       Fragment fragments[kCount];
-      Pages::template widen<kTransposed>(fragments, current);
+      Decoder::template widen<kTransposed>(fragments, current);
       Mma::begin();
       use(i, fragments);
       Mma::end();
@@ -140,10 +156,10 @@ class TileAttention {
     Mma::drain();
   }
 
-  THRUD_DEVICE void multiply_keys(Scores& scores, SharedAddress block) const {
-    const auto q = Mma::operand(queries());
-    in_batches<false, kSlices, 4>(
-        [&](int slice) { return Pages::template fetch<false, 4>(block, slice); },
+  THRUD_DEVICE static void multiply_keys(Scores& scores, SharedAddress rows, SharedAddress block) {
+    const auto q = Mma::operand(rows);
+    in_batches<typename Pages::Keys, false, kSlices, 4>(
+        [&](int slice) { return Pages::Keys::template fetch<false, 4>(block, slice); },
         [&](int slice, const Fragment* keys) {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
@@ -156,10 +172,10 @@ class TileAttention {
   THRUD_DEVICE void multiply_values(SharedAddress stage) {
     const auto p = Mma::operand(weights());
     pin_output();
-    in_batches<true, kBlockWarps, kSlices>(
+    in_batches<typename Pages::Values, true, kTileBlocks, kSlices>(
         [&](int block) {
-          return Pages::template fetch<true, kSlices>(stage + block * kBlockPitch,
-                                                      ptx::warp_index());
+          return Pages::Values::template fetch<true, kSlices>(stage + block * kBlockPitch,
+                                                              Warpgroup::warp());
         },
         [&](int block, const Fragment* values) {
           Mma::template multiply<kSlices>(output_, values, p, block, true);
@@ -181,7 +197,7 @@ class TileAttention {
     }
   }
 
-  // Rows pass through shared memory, so that they leave in whole lines.
+  // Rows pass through shared memory, where the team adds them up and they leave in whole lines.
   THRUD_DEVICE void write(const Partials& partials) {
     softmax_.share_sums();
 #pragma unroll
@@ -189,40 +205,63 @@ class TileAttention {
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
         const int channel =
-            (ptx::warp_index() * kSlices + slice) * 16 + Pages::value_channel(accumulator_row(i));
-        memory_[accumulator_column(i) * kOutputPitch + channel] = output_[slice][i];
+            (Warpgroup::warp() * kSlices + slice) * 16 + Pages::value_channel(accumulator_row(i));
+        finished_row(shared_, accumulator_column(i))[channel] = output_[slice][i];
       }
     }
-    __syncthreads();
+    const Team team = team_;
+    team.sync();
 
-    const bool broken = piece_.request.broken || shared_.bad_pages.any();
+    bool broken = piece_.request.broken;
+#pragma unroll 1
+    for (int i = 0; i < team.size; ++i) broken |= member(i).bad_pages.any();
     const bool whole = piece_.count == 1;
-    const bool leads = ptx::thread_index() % kOutputLanes == 0;
     const int rows = piece_.rows;
 #pragma unroll 1
-    for (int row = ptx::thread_index() / kOutputLanes; row < rows;
-         row += kBlockThreads / kOutputLanes) {
-      const Destination to = shared_.rows.destinations[row];
-      const float terms = broken ? NAN : softmax_.shared_sum(row);
-      const auto denominator = Denominator::of(shared_.rows.anchors[row], terms);
-      float factor = terms == 0 ? 0 : __fdividef(shared_.value_unit, terms);
-      if (whole) {
-        factor *= to.row.finish(problem_, denominator, leads);
-      } else if (leads) {
-        partials.denominators[to.row.token] = denominator;
-      }
-      store_row<kDim>(to.address, whole ? problem_.out.dtype : Dtype::kFp32,
-                      memory_ + row * kOutputPitch, factor);
+    for (int row = team.thread() / kOutputLanes; row < rows; row += team.threads() / kOutputLanes) {
+      write_row(row, team.size, whole, broken, partials);
     }
-    if (!whole && partials.counters != nullptr) merge_if_last(problem_, piece_, partials);
+    if (!whole && partials.counters != nullptr)
+      merge_if_last<kDim>(problem_, piece_, partials, team);
+  }
+
+  THRUD_DEVICE void write_row(int row, int members, bool whole, bool broken,
+                              const Partials& partials) {
+    Shared& first = member(0);
+    Anchor anchor = first.rows.anchors[row];
+    float terms = first.rows.terms(row);
+    OutputSlice<kDim> sum(finished_row(first, row));
+#pragma unroll 1
+    for (int i = 1; i < members; ++i) {
+      Shared& other = member(i);
+      const Anchor own = anchor;
+      anchor = Anchor::heavier<true>(own, other.rows.anchors[row]);
+      const float kept = ptx::exp2_fast(own.over(anchor));
+      const float added = ptx::exp2_fast(other.rows.anchors[row].over(anchor));
+      terms = fmaf(terms, kept, other.rows.terms(row) * added);
+      sum.blend(kept, OutputSlice<kDim>(finished_row(other, row)), added);
+    }
+    if (broken) terms = NAN;
+
+    const Destination to = shared_.rows.destinations[row];
+    const bool leads = ptx::lane_index() % kOutputLanes == 0;
+    const auto denominator = Denominator::of(anchor, terms);
+    float factor = terms == 0 ? 0 : __fdividef(shared_.value_unit, terms);
+    if (whole) {
+      factor *= to.row.finish(problem_, denominator, leads);
+    } else if (leads) {
+      partials.denominators[to.row.token] = denominator;
+    }
+    sum.template store<kFormat>(to.address, whole ? problem_.out.dtype : Dtype::kFp32, factor);
   }
 
   const AttentionProblem& problem_;
+  const TileLaunch& launch_;
   const Piece& piece_;
+  const Team& team_;
   Stream& pipeline_;
   Shared& shared_;
-  float* memory_;
-  Queries<Pages, kDim, kRows, kBlockThreads> rows_;
+  Queries<Pages, kDim, kRows> rows_;
   Softmax<Pages, kRows> softmax_;
   Scores output_[kSlices] = {};
 };

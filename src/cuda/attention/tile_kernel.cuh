@@ -1,4 +1,4 @@
-// The tile kernel: each block takes its run of the schedule, piece by piece.
+// The tile kernel: a block to a multiprocessor, in which each team takes its run of the schedule.
 #pragma once
 
 #include "cuda/attention/kernels.cuh"
@@ -7,67 +7,81 @@
 
 namespace thrud::cuda {
 
+// The members of a team whose run begins inside an item merge a share of it each. An item in n
+// pieces has n - 1 such teams, so a team's shares come to two pieces' worth at most.
+THRUD_DEVICE MergeJob merge_job_of(const Work& work, int head_dim) {
+  if (!work.has_piece() || work.piece().index == 0) return {};
+  const Piece& piece = work.piece();
+  const Team& team = work.team();
+  return merge_job(piece, head_dim, (piece.index - 1) * team.size + team.member,
+                   (piece.count - 1) * team.size);
+}
+
 // Planning takes as long as a short request does. So a block that can start early plans, and finds
 // and prefetches its first pages, while the previous kernel may yet change the lengths and the page
 // table. It then reads those again beside q, and starts over in the rare case that they differ.
 template <class Attention>
 THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& launch,
-                             const Partials& partials, typename Attention::Shared& shared,
-                             float* memory) {
+                             const Partials& partials, typename Attention::Shared& shared) {
   Work& work = shared.work;
-  auto pipeline = Attention::make_pipeline(problem, launch, shared, memory);
-  bool early =
-      ptx::kHasDependentLaunch && problem.requests <= kBlockThreads && problem.tree_mask == nullptr;
+  bool early = ptx::kHasDependentLaunch && problem.requests <= kWarpgroupThreads &&
+               problem.tree_mask == nullptr;
   if (!early) ptx::wait_for_predecessor();
+  RequestInputs assumed = Work::read_own(problem);
+  auto pipeline = Attention::make_pipeline(problem, launch, shared);
 
   for (bool first = true;; early = false) {
-    RequestInputs assumed{};
-    if (first) {
-      assumed = work.plan(problem, launch.schedule);
-    } else {
-      work.advance(problem, launch.schedule);
-    }
+    const bool leads = first ? work.plan(problem, launch.schedule, assumed) : Work::rank() == 0;
+    work.advance(problem, launch.schedule, leads);
     const bool has_piece = work.has_piece();
-    Attention attention(problem, pipeline, shared, memory);
+    Attention attention(problem, launch, pipeline, shared);
     const PageEntry entry = has_piece ? attention.prepare(partials) : PageEntry{};
 
     RequestInputs actual = assumed;
     int actual_page = entry.page;
     if (early) {
-      if (has_piece) attention.prefetch(launch.prefetched_tiles);
+      if (has_piece) attention.prefetch();
       ptx::wait_for_predecessor();
-      if (ptx::thread_index() < problem.requests)
-        actual = read_request(problem, ptx::thread_index());
+      actual = Work::read_own(problem);
       actual_page = entry.read_again();
     }
     ptx::let_successor_start();
     if (has_piece) attention.begin();
-    if (first && ptx::thread_index() == kBlockThreads - 1) {
-      partials.first_pieces[blockIdx.x] = has_piece ? work.piece() : Piece{};
-    }
-    if (__syncthreads_or(!actual.same_as(assumed) || actual_page != entry.page) != 0) {
-      if (has_piece) pipeline.abandon();
-      continue;
+    if (first) {
+      // The whole block, since early plans may disagree even on the teams.
+      if (__syncthreads_or(!actual.same_as(assumed) || actual_page != entry.page) != 0) {
+        if (has_piece) pipeline.abandon();
+        assumed = actual;
+        continue;
+      }
+    } else if (has_piece) {
+      work.team().sync();
     }
 
-    if (!has_piece) return;
-    attention.run(partials);
-    if (!work.may_have_more()) return;
+    if (has_piece) attention.run(partials);
+    if (first && Warpgroup::thread() == kWarpgroupThreads - 1) {
+      partials.merge_jobs[Warpgroup::index() * gridDim.x + blockIdx.x] =
+          merge_job_of(work, Attention::kShape.head_dim);
+    }
+    if (!has_piece || !work.may_have_more()) return;
     first = false;
-    __syncthreads();
+    assumed = {};  // Frees its registers for the tiles.
+    work.team().sync();
   }
 }
 
 template <Format kFormat, int kDim, int kRows>
-__global__ void __launch_bounds__(kBlockThreads, TileShape{kFormat, kDim, kRows}.most_blocks())
+__global__ void __launch_bounds__(
+    kWarpgroupThreads* TileShape{kFormat, kDim, kRows}.most_warpgroups(), 1)
     attend_tiles_kernel(const __grid_constant__ AttentionProblem problem,
                         const __grid_constant__ TileLaunch launch,
                         const __grid_constant__ Partials partials) {
   if constexpr (kRows <= kWidestMmaSyncTile || ptx::kHasWgmma) {
     using Attention = TileAttention<kFormat, kDim, kRows>;
-    __shared__ typename Attention::Shared shared;
-    extern __shared__ __align__(128) float memory[];
-    attend_run<Attention>(problem, launch, partials, shared, memory);
+    extern __shared__ __align__(128) uint8_t tile_memory[];
+    uint8_t* own = tile_memory + ptx::uniform(Warpgroup::index()) * launch.warpgroup_bytes;
+    attend_run<Attention>(problem, launch, partials,
+                          *reinterpret_cast<typename Attention::Shared*>(own));
     if (launch.clears_unowned_rows) clear_unowned_rows(problem);
   } else {
     __trap();  // The planner never picks it.
@@ -80,8 +94,9 @@ void launch_tiles(const AttentionProblem& problem, const TileLaunch& tile, const
   constexpr int kRows = kRowTiles[kIndex];
   if (tile.schedule.row_tile == kRows) {
     launch<attend_tiles_kernel<kFormat, kDim, kRows>>(
-        queue, {dim3(tile.schedule.workers), kBlockThreads, tile.shared_bytes}, problem, tile,
-        partials);
+        queue,
+        {dim3(queue.sm_count), tile.schedule.largest_team * kWarpgroupThreads, tile.shared_bytes},
+        problem, tile, partials);
   } else if constexpr (kIndex + 1 < std::size(kRowTiles)) {
     launch_tiles<kFormat, kDim, kIndex + 1>(problem, tile, partials, queue);
   }

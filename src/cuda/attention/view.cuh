@@ -12,7 +12,7 @@ struct RowPlace {
 };
 
 THRUD_DEVICE RowPlace place_of(const AttentionProblem& problem, const Piece& piece, int row) {
-  const auto token = static_cast<int>(static_cast<uint32_t>(piece.first_row + row) / problem.group);
+  const int token = (piece.first_row + row) / problem.group;
   return {token, (piece.head - token) * problem.group + piece.first_row + row};
 }
 

@@ -1,58 +1,84 @@
-// A thread block's share of the schedule in core/schedule.h.
+// A warpgroup's share of the schedule in core/schedule.h.
 #pragma once
 
-#include "core/tile.h"
-#include "cuda/ptx/arch.cuh"
+#include "cuda/attention/team.cuh"
 
 namespace thrud::cuda {
 
-// Lives in shared memory. Every thread of the block calls every method, after a barrier.
+// Lives in shared memory. Every thread of the warpgroup calls every method, after a barrier.
 class Work {
  public:
-  // Finds the first piece. Each thread sums a few requests, and the one in whose requests the
-  // block's run begins goes on from there. With a request or none for each thread, each is read
-  // only once, and what the thread read is returned.
-  THRUD_DEVICE RequestInputs plan(const AttentionProblem& problem, const Schedule& schedule) {
-    const int each = ceil_div(problem.requests, kBlockThreads);
-    const int first = ptx::thread_index() * each;
-    RequestInputs inputs{};
+  // Each thread plans a few requests. This is the last of them.
+  THRUD_DEVICE static RequestInputs read_own(const AttentionProblem& problem) {
+    const Range own = own_requests(problem);
+    return own.size() > 0 ? read_request(problem, own.end - 1) : RequestInputs{};
+  }
+
+  // Finds where the team's run begins, and is true for the thread in whose requests that is.
+  THRUD_DEVICE bool plan(const AttentionProblem& problem, const Schedule& schedule,
+                         RequestInputs inputs) {
+    const Range requests = own_requests(problem);
     RequestWork work{};
     Load own{};
 #pragma unroll 1
-    for (int index = lesser(first + each, problem.requests) - 1; index >= first; --index) {
-      inputs = read_request(problem, index);
+    for (int index = requests.end - 1; index >= requests.begin; --index) {
       work = plan_request(problem, schedule, request_from(problem, index, inputs));
-      own.add(load_of(problem, work));
+      own.add(load_of(problem, schedule, work));
+      if (index > requests.begin) inputs = read_request(problem, index - 1);
     }
-    if (ptx::thread_index() == 0) has_piece_ = false;
+    if (rank() == 0) has_piece_ = false;
     Load through = own;
     const Load total = scan(through, problem.requests);
+    if (own.items == 0) return false;
 
-    if (own.items > 0) {
-      const Deal dealt = deal(problem, schedule, total);
-      const int64_t run_start = ptx::block_index() * dealt.run;
-      const int64_t end = through.cost(dealt.lead);
-      const int64_t begin = end - own.cost(dealt.lead);
-      if (begin <= run_start && run_start < end) {
-        Cursor cursor(dealt, {work, begin}, ptx::block_index());
-        has_piece_ = cursor.next(problem, schedule, piece_);
-        cursor_ = cursor;
-      }
-    }
-    __syncthreads();
-    return inputs;
+    // Neighbouring workers go to different multiprocessors, in case the last ones have no work.
+    const Deal dealt = deal(problem, schedule, total);
+    const int team = dealt.teams_in(Warpgroup::index());
+    const int worker = team * static_cast<int>(gridDim.x) + ptx::block_index();
+    const Cost cost = own.cost(dealt.lead);
+    const Cost begin = through.cost(dealt.lead) - cost;
+    if (worker * dealt.run - begin >= cost) return false;
+    team_ = {dealt.team, Warpgroup::index() - team * dealt.team};
+    cursor_ = {dealt, {work, begin}, worker};
+    return true;
   }
 
-  THRUD_DEVICE void advance(const AttentionProblem& problem, const Schedule& schedule) {
-    if (ptx::thread_index() == 0) has_piece_ = cursor_.next(problem, schedule, piece_);
-    __syncthreads();
+  // Takes the next piece. One thread at most `leads`: the one that plan() chose, and later any.
+  THRUD_DEVICE void advance(const AttentionProblem& problem, const Schedule& schedule, bool leads) {
+    if (leads) {
+      Cursor cursor = cursor_;
+      Piece piece{};
+      const bool found = cursor.next(problem, schedule, piece);
+      has_same_rows_ = has_piece_ & (piece.request.index == piece_.request.index) &
+                       (piece.head == piece_.head) & (piece.first_row == piece_.first_row);
+      has_piece_ = found;
+      piece.tiles = cursor.dealt().part_of(piece.tiles, team_.member);
+      piece_ = piece;
+      cursor_ = cursor;
+    }
+    Warpgroup::sync();
+  }
+
+  // This thread's place among the planners. The first warp differs from one warpgroup to the
+  // next, so that they do not all wait for one scheduler.
+  THRUD_DEVICE static int rank() {
+    return (ptx::thread_index() + Warpgroup::index() * ptx::kWarpSize) & (kWarpgroupThreads - 1);
   }
 
   [[nodiscard]] THRUD_DEVICE bool has_piece() const { return has_piece_; }
-  [[nodiscard]] THRUD_DEVICE const Piece& piece() const { return piece_; }
+  [[nodiscard]] THRUD_DEVICE bool has_same_rows() const { return has_same_rows_; }
   [[nodiscard]] THRUD_DEVICE bool may_have_more() const { return !cursor_.at_end(); }
+  [[nodiscard]] THRUD_DEVICE const Team& team() const { return team_; }
+
+  // Its tiles are this warpgroup's alone.
+  [[nodiscard]] THRUD_DEVICE const Piece& piece() const { return piece_; }
 
  private:
+  THRUD_DEVICE static Range own_requests(const AttentionProblem& problem) {
+    const auto each = static_cast<int>(ceil_div<uint32_t>(problem.requests, kWarpgroupThreads));
+    return {rank() * each, lesser((rank() + 1) * each, problem.requests)};
+  }
+
   // Adds to `sum` those of all earlier threads, and returns the total. Threads past the requests
   // have nothing to add, and get nothing of use.
   THRUD_DEVICE Load scan(Load& sum, int requests) {
@@ -65,26 +91,29 @@ class Work {
     __syncwarp();
     if (requests <= ptx::kWarpSize) return from_lane(sum, lanes - 1);
 
-    if (ptx::lane_index() == ptx::kWarpSize - 1) warp_loads_[ptx::warp_index()] = sum;
-    __syncthreads();
+    const int own_warp = rank() / ptx::kWarpSize;
+    if (ptx::lane_index() == ptx::kWarpSize - 1) warp_loads_[own_warp] = sum;
+    Warpgroup::sync();
     Load total{};
-    for (int warp = 0; warp < kBlockWarps; ++warp) {
+    for (int warp = 0; warp < kTileBlocks; ++warp) {
       total.add(warp_loads_[warp]);
-      if (warp < ptx::warp_index()) sum.add(warp_loads_[warp]);
+      if (warp < own_warp) sum.add(warp_loads_[warp]);
     }
     return total;
   }
 
   THRUD_DEVICE static Load from_lane(const Load& load, int lane) {
-    return {__shfl_sync(ptx::kAllLanes, load.tiles, lane),
+    return {__shfl_sync(ptx::kAllLanes, load.spans, lane),
             __shfl_sync(ptx::kAllLanes, load.items, lane),
             __shfl_sync(ptx::kAllLanes, load.longest, lane)};
   }
 
-  Load warp_loads_[kBlockWarps];
+  Load warp_loads_[kTileBlocks];
   Cursor cursor_;
   Piece piece_;
+  Team team_;
   bool has_piece_;
+  bool has_same_rows_;  // As the piece before.
 };
 
 }  // namespace thrud::cuda

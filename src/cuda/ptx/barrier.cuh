@@ -60,6 +60,18 @@ THRUD_DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The same, and whether any of those threads' `vote` is true.
+THRUD_DEVICE bool sync_threads_or(int barrier, int threads, bool vote) {
+  int any = 0;
+  asm volatile(
+      "{ .reg .pred own, any; setp.ne.s32 own, %3, 0; bar.red.or.pred any, %1, %2, own;"
+      "selp.s32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(static_cast<int>(vote))
+      : "memory");
+  return any != 0;
+}
+
 // Counts towards such a barrier without waiting.
 THRUD_DEVICE void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -30,6 +30,11 @@ THRUD_DEVICE uint32_t max_of_fp16_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+THRUD_DEVICE uint32_t fma_of_fp16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // (x & mask) | rest, kept as one instruction.
 THRUD_DEVICE uint32_t masked_or(uint32_t x, uint32_t mask, uint32_t rest) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(rest));

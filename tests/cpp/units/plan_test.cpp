@@ -18,12 +18,14 @@ Gpu gpu_of(const platform::Platform& platform, int sm_count) {
 void check_fit(const platform::Platform& platform, const TileShape& tile) {
   SCOPED_TRACE(testing::Message() << platform.name << ' ' << format_info(tile.format).name << " d"
                                   << tile.head_dim << ", " << tile.rows << " rows");
-  const auto [blocks, stages] = platform::occupancy(platform, tile);
-  ASSERT_TRUE(blocks > 0 || tile.rows > kRowTiles[0]) << "no tile fits";
-  if (blocks == 0) return;
-  const int bytes = tile.static_bytes() + tile.dynamic_bytes(stages);
+  const auto [warpgroups, stages] = platform::occupancy(platform, tile);
+  ASSERT_TRUE(warpgroups > 0 || tile.rows > kRowTiles[0]) << "no tile fits";
+  if (warpgroups == 0) return;
+  const int bytes = platform::shared_bytes(platform, tile, {warpgroups, stages});
+  EXPECT_GE(bytes, warpgroups * tile.bytes(stages));
   EXPECT_LE(bytes, platform.shared_per_block);
-  EXPECT_LE(blocks * (bytes + 1024), platform.shared_per_sm);
+  EXPECT_GT(2 * (bytes + 1024), platform.shared_per_sm) << "a second block fits";
+  EXPECT_LE(warpgroups, tile.most_warpgroups());
   EXPECT_GE(stages, kMinStages);
   EXPECT_LE(stages, kMaxStages);
 }

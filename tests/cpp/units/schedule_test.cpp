@@ -48,21 +48,22 @@ Batch::Batch(Random& random) {
   problem.group = random.size_up_to(16);
   problem.q.heads = problem.group * problem.cache.kv_heads;
   problem.q.tokens = starts.back() + random.pick({0, 0, 5});
-  problem.max_length = kMaxLength;
+  problem.max_length = random.pick({longest, kMaxLength});
   problem.window = random.one_in(3) ? random.size_up_to(longest) : kMaxLength;
   problem.causal = !random.one_in(4);
   problem.batch_invariant = random.one_in(3);
 
   const int multiprocessors = random.pick({1, 2, 8, 20, 132});
-  schedule = {.workers = multiprocessors * random.between(1, 4),
+  const int warpgroups = random.between(1, 4);
+  schedule = {.workers = multiprocessors * warpgroups,
               .row_tile = random.pick({8, 16, 32, 48, 64}),
               .min_rows = random.pick({1, 1, 9}),
               .max_rows = random.pick({INT_MAX, INT_MAX, 16}),
-              .lead = random.between(0, 3),
-              .sparse_workers = multiprocessors,
-              .sparse_run = random.between(0, 8),
+              .lead = static_cast<Cost>(random.between(0, 3)),
+              .largest_team = warpgroups,
               .max_pieces = random.size_up_to(2 * multiprocessors),
               .max_partial_rows = 64 * multiprocessors};
+  schedule = with_costs_that_fit(schedule, problem);
 }
 
 // The pieces of each (request, head, first row), in the order of their workers.
@@ -146,6 +147,53 @@ TEST(CoreSchedule, CoversEachTileOnceAndKeepsPartialsApart) {
   }
 }
 
+TEST(CoreSchedule, HasNoWorkIfOverlappingRowsWouldOverflowItsSums) {
+  Random random(0);
+  Batch batch(random);
+  constexpr int kRequests = 4096;
+  batch.lengths.assign(kRequests, kMaxLength);
+  batch.starts.resize(kRequests + 1);
+  for (int r = 0; r <= kRequests; ++r) batch.starts[r] = r % 2 << 20;
+  batch.problem = {.cache = {.kv_heads = 1},
+                   .q = {.tokens = 1 << 20, .heads = 1},
+                   .seq_lens = batch.lengths.data(),
+                   .q_starts = batch.starts.data(),
+                   .max_length = kMaxLength,
+                   .requests = kRequests,
+                   .group = 1,
+                   .window = kMaxLength};
+  batch.schedule = with_costs_that_fit({4, 8, 1, INT_MAX, 2, 1}, batch.problem);
+  EXPECT_TRUE(deal_all(batch).empty());
+}
+
+TEST(CoreSchedule, DividesByMultiplying) {
+  Random random(0);
+  for (int draw = 0; draw < 20'000; ++draw) {
+    const int by = random.size_up_to(1 << 30);
+    const int multiple = random.size_up_to(INT_MAX / by) * by;
+    for (const int x : {0, by - 1, by, multiple - 1, multiple, INT_MAX}) {
+      ASSERT_EQ(x / Divisor(by), x / by) << x << " / " << by;
+    }
+  }
+}
+
+TEST(CoreSchedule, MembersOfATeamShareItsTilesEvenly) {
+  for (int team = 1; team <= 4; ++team) {
+    const Deal dealt{1, 0, team};
+    for (const int size : {0, 1, 2, 3, 5, 64, 1 << 24}) {
+      EXPECT_EQ(dealt.teams_in(size), size / team);
+      int end = 7;
+      for (int member = 0; member < team; ++member) {
+        const Range part = dealt.part_of({7, 7 + size}, member);
+        EXPECT_EQ(part.begin, end);
+        EXPECT_LE(part.size(), ceil_div(size, team));
+        end = part.end;
+      }
+      EXPECT_EQ(end, 7 + size);
+    }
+  }
+}
+
 TEST(CoreSchedule, SharesARaggedBatchEvenly) {
   Random random(0);
   Batch batch(random);
@@ -159,7 +207,7 @@ TEST(CoreSchedule, SharesARaggedBatchEvenly) {
                    .requests = 4,
                    .group = 6,
                    .window = kMaxLength};
-  batch.schedule = {264, 8, 1, INT_MAX, 2, 132, 4};
+  batch.schedule = {264, 8, 1, INT_MAX, 2, 1};
   std::vector<int> tiles(batch.schedule.workers);
   int total = 0;
   for (const auto& [key, pieces] : deal_all(batch)) {

@@ -1,0 +1,46 @@
+// How a block's threads work together. A warpgroup, which is four warps, streams tiles by itself.
+// One or more of them make a team, which is a worker of the schedule: its members share a piece's
+// rows of q, take a part of its tiles each, and add up their results in shared memory.
+#pragma once
+
+#include "core/tile.h"
+#include "cuda/ptx/barrier.cuh"
+
+namespace thrud::cuda {
+
+struct Warpgroup {
+  THRUD_DEVICE static int index() { return static_cast<int>(threadIdx.x / kWarpgroupThreads); }
+  THRUD_DEVICE static int thread() { return static_cast<int>(threadIdx.x % kWarpgroupThreads); }
+  THRUD_DEVICE static int warp() { return static_cast<int>(threadIdx.x / 32 % kTileBlocks); }
+
+  THRUD_DEVICE static void sync() { ptx::sync_threads(1 + index(), kWarpgroupThreads); }
+
+  // The same, and whether any thread's `vote` is true.
+  THRUD_DEVICE static bool any(bool vote) {
+    return ptx::sync_threads_or(1 + index(), kWarpgroupThreads, vote);
+  }
+};
+
+struct alignas(8) Team {
+  int size = 1;
+  int member = 0;  // This warpgroup's place in it.
+
+  [[nodiscard]] THRUD_DEVICE int threads() const { return size * kWarpgroupThreads; }
+
+  [[nodiscard]] THRUD_DEVICE int thread() const {
+    return member * kWarpgroupThreads + Warpgroup::thread();
+  }
+
+  THRUD_DEVICE void sync() const { ptx::sync_threads(barrier(), threads()); }
+
+  [[nodiscard]] THRUD_DEVICE bool any(bool vote) const {
+    return ptx::sync_threads_or(barrier(), threads(), vote);
+  }
+
+ private:
+  [[nodiscard]] THRUD_DEVICE int barrier() const {
+    return 1 + kMostWarpgroups + Warpgroup::index() - member;
+  }
+};
+
+}  // namespace thrud::cuda
