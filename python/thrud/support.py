@@ -43,3 +43,9 @@ def supports(format: str, page_size: int, kv_heads: int, head_dim: int) -> bool:
 def cuda_architectures() -> tuple[str, ...]:
     """The architectures compiled in, such as ("80", "90a"). Empty in a CPU-only build."""
     return tuple(filter(None, _native.cuda_architectures().split(",")))
+
+
+@functools.cache
+def gpu_platforms() -> dict[str, int]:
+    """The compute capability, such as 87, of each GPU that has tile settings of its own."""
+    return _native.gpu_platforms()

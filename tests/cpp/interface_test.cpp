@@ -32,6 +32,15 @@ TEST(Interface, FormatsKeepTheirIdsNamesAndSizes) {
   }
 }
 
+TEST(Interface, PlatformsAreListedByCapability) {
+  EXPECT_STREQ(thrud_platform_name(2), "orin");
+  EXPECT_EQ(thrud_platform_capability(2), 87);
+  for (const int32_t unknown : {-1, thrud_platform_count()}) {
+    EXPECT_EQ(thrud_platform_name(unknown), nullptr);
+    EXPECT_EQ(thrud_platform_capability(unknown), 0);
+  }
+}
+
 TEST(Interface, StructsKeepTheirSizes) {
   EXPECT_EQ(sizeof(thrud_context), 64);
   EXPECT_EQ(sizeof(thrud_tensor), 48);

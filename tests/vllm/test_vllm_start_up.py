@@ -8,7 +8,10 @@ import start_up
 from child import Stopped
 from engines import FP6
 
-LIGHT_MODULES = [f"thrud.integrations{part}" for part in ("", ".vllm", ".vllm.settings")]
+LIGHT_MODULES = [
+    *(f"thrud.compat{part}" for part in ("", ".mjolnir", ".mjolnir.names", ".mjolnir.plugin")),
+    *(f"thrud.integrations{part}" for part in ("", ".vllm", ".vllm.settings")),
+]
 UNSERVED = "ALiBi", "head size 96", "encoder attention"
 
 

@@ -46,6 +46,11 @@ def cuda_architectures() -> str:
     return str(library().thrud_cuda_architectures().decode())
 
 
+def gpu_platforms() -> dict[str, int]:
+    name, capability = library().thrud_platform_name, library().thrud_platform_capability
+    return {name(i).decode(): capability(i) for i in range(library().thrud_platform_count())}
+
+
 def format_names() -> tuple[str, ...]:
     """A format's id is its index."""
     ids = range(library().thrud_format_count())

@@ -1,28 +1,69 @@
 """The `thrud` command. Its modules parse and print, and import torch only once a command runs."""
 
+import importlib
 import sys
+from collections.abc import Container
 from typing import Annotated
 
 import typer
 
 import thrud
-from thrud.cli import accuracy, bench, bench_serve, calibrate, draft_vocab, generate, linear
 
-app = typer.Typer(
-    help="Paged attention over 6-bit, fp8 and 16-bit KV caches.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(generate.generate)
-app.command()(accuracy.accuracy)
-app.command()(calibrate.calibrate)
-app.command("draft-vocab")(draft_vocab.draft_vocab)
-app.command()(linear.tune)
-bench.app.command()(linear.linear)
-bench.app.command("serve")(bench_serve.serve)
-app.add_typer(bench.app, name="bench")
+# Each command's module in this package, whose function has the command's name, and its summary.
+_COMMANDS = {
+    "serve": ("serve", "Start vLLM with Thrud on."),
+    "generate": ("generate", "Answer a prompt with a transformers model."),
+    "platform": ("platform", "List the known GPUs, and show which one is here."),
+    "verify": ("verify", "Check every format and feature on this machine."),
+    "accuracy": ("accuracy", "Show what each cache format costs a model."),
+    "calibrate": ("calibrate", "Save a model's calibration."),
+    "draft-vocab": ("draft_vocab", "Rank a model's tokens for its drafter."),
+    "tune": ("linear", "Find the fastest linear kernels for this device."),
+}
+_BENCHMARKS = {
+    "attention": ("bench", "Time attention, beside a plain read and the peers."),
+    "linear": ("linear", "Time linear layers, beside PyTorch's."),
+    "serve": ("bench_serve", "Compare vLLM set-ups end to end."),
+    "boards": ("bench_boards", "Estimate speed on Orin, Thor and Spark."),
+    "report": ("bench", "Print saved attention results again."),
+    "plot": ("bench_runs", "Draw a saved run."),
+    "compare": ("bench_runs", "Compare two saved runs."),
+}
+
+
+def build_app(wanted: Container[str] | None = None) -> typer.Typer:
+    """Imports only the `wanted` commands, or else all. Importing all takes a third of a second."""
+    app = _group(
+        "Paged attention over 6-bit, fp8 and 16-bit KV caches.", "verify", _COMMANDS, wanted
+    )
+    app.callback()(_options)
+    benchmarks = wanted if wanted is None or "bench" in wanted else ()
+    bench = _group("Measure Thrud on this machine.", "bench attention", _BENCHMARKS, benchmarks)
+    app.add_typer(bench, name="bench")
+    return app
+
+
+def _group(
+    summary: str, example: str, commands: dict[str, tuple[str, str]], wanted: Container[str] | None
+) -> typer.Typer:
+    group = typer.Typer(
+        help=f"{summary}\n\nExample: thrud {example}",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, (module, short_help) in commands.items():
+        function = _only_listed
+        if wanted is None or name in wanted:
+            function = vars(importlib.import_module(f"thrud.cli.{module}"))[name.replace("-", "_")]
+        group.command(name, short_help=short_help)(function)
+    return group
+
+
+def _only_listed() -> None:
+    raise AssertionError("a command ran without being named")
 
 
 def _show_version(wanted: bool) -> None:
@@ -31,7 +72,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
@@ -43,7 +83,7 @@ def _options(
 def main() -> None:
     """Runs the command line. What a user can put right is one line of error, and status 1."""
     try:
-        app(prog_name="thrud")
+        build_app(sys.argv[1:])(prog_name="thrud")
     except ModuleNotFoundError as error:
         sys.exit(f"thrud: this command needs {error.name}, which is not installed")
     except (ValueError, OSError, ImportError, MemoryError) as error:

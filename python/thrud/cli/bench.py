@@ -8,10 +8,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from thrud.bench.attention import SUITES, Batch, Heads, Options, Results, chart, report, run
+from thrud.bench.attention import SUITES, Batch, Heads, Options, Results, chart, run
+from thrud.bench.attention.report import failures, heading, tables
 from thrud.bench.attention.results import check_writable
-
-app = typer.Typer(help="Measure Thrud on this machine.", no_args_is_help=True)
 
 
 def _list_option(flag: str, example: str, help: str) -> Any:
@@ -30,7 +29,6 @@ def _numbers(flag: str, values: list[str] | None) -> list[int]:
         raise ValueError(f"{flag} takes whole numbers, not {','.join(values or ())!r}") from None
 
 
-@app.command()
 def attention(
     suites: Annotated[
         list[str] | None, _list_option("--suite", "grid,...", f"Any of {', '.join(SUITES)}.")
@@ -66,7 +64,10 @@ def attention(
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
 ) -> None:
-    """Check and time attention, beside a plain read of the same bytes and the installed peers."""
+    """Check and time attention, beside a plain read of the same bytes and the installed peers.
+
+    Example: thrud bench attention --heads 32/8/128 --batch 1x8K --kv fp6 --json run.json
+    """
     options = Options(
         heads=[Heads.parse(item) for item in _items(heads)],
         q_lens=_numbers("--q", q_lens),
@@ -94,18 +95,20 @@ def attention(
     _print(results)
     if json:
         results.save(json)
-    if report.failures(results):
+    if failures(results):
         raise typer.Exit(1)
 
 
-@app.command("report")
-def show_report(
+def report(
     file: Annotated[Path, typer.Argument(help="From `thrud bench attention --json`.")],
     chart_path: Annotated[
         Path | None, typer.Option("--chart", help="Also draw the grid, as SVG, PNG or PDF.")
     ] = None,
 ) -> None:
-    """Print saved attention results again."""
+    """Print saved attention results again.
+
+    Example: thrud bench report run.json --chart run.svg
+    """
     results = Results.load(file)
     if chart_path:
         chart.draw(results, chart_path)
@@ -114,8 +117,8 @@ def show_report(
 
 def _print(results: Results) -> None:
     console = Console(width=400, markup=False, emoji=False, highlight=False)  # Never cut a figure.
-    console.print(report.heading(results))
-    for title, header, rows in report.tables(results):
+    console.print(heading(results))
+    for title, header, rows in tables(results):
         table = Table(box=None, pad_edge=False)
         for index, name in enumerate(header):
             table.add_column(name, justify="right" if index else "left")
@@ -123,5 +126,5 @@ def _print(results: Results) -> None:
             table.add_row(*row)
         console.print(f"\n{title}", style="bold")
         console.print(table)
-    for line in report.failures(results):
+    for line in failures(results):
         print(line, file=sys.stderr)

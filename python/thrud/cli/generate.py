@@ -28,7 +28,10 @@ def generate(
         str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
     ] = None,
 ) -> None:
-    """Answer a prompt with a transformers model whose KV cache is Thrud's."""
+    """Answer a prompt with a transformers model whose KV cache is Thrud's.
+
+    Example: thrud generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+    """
     text = read_prompt(prompt, prompt_file)
     check_model_exists(model)
     from thrud.generate.reply import stream_reply  # Takes seconds: it imports torch.

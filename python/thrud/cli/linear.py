@@ -27,7 +27,10 @@ def linear(
     threads: Threads = None,
     json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
 ) -> None:
-    """Check and time linear layers, beside PyTorch's and a plain read of the weight."""
+    """Check and time linear layers, beside PyTorch's and a plain read of the weight.
+
+    Example: thrud bench linear --shapes 4096x4096 --rows 1,8
+    """
     from thrud.bench.attention.machine import describe_machine
     from thrud.bench.attention.results import check_writable, write_atomically
     from thrud.bench.linear import report, session
@@ -65,7 +68,10 @@ def tune(
         Path | None, typer.Option(help="The table to add to. By default, one that later runs find.")
     ] = None,
 ) -> None:
-    """Measure the fastest linear kernel for a model's shapes on this device, and save the table."""
+    """Measure the fastest linear kernel for a model's shapes on this device, and save the table.
+
+    Example: thrud tune HuggingFaceTB/SmolLM2-135M-Instruct
+    """
     wanted, counts = parse_shapes(_items(shapes)), _numbers("--rows", rows)
     if model is None and not wanted:
         raise ValueError("give a model, or --shapes such as 4096x4096")

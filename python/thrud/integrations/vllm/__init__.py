@@ -11,6 +11,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
+from thrud.compat.mjolnir import plugin as mjolnir
 from thrud.integrations.vllm.settings import (
     BACKEND_NAME,
     PACKED_DTYPES,
@@ -30,7 +31,11 @@ _OLDEST_VLLM = (0, 33)
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. Safe to repeat."""
-    if not switch("THRUD_DISABLE", default=False):
+    if switch("THRUD_DISABLE", default=False):
+        return
+    mjolnir.refuse_to_mix()
+    mjolnir.adopt_variables()
+    if not switch("THRUD_DISABLE", default=False):  # Mjolnir has a name for that too.
         _register_once()
 
 
@@ -61,6 +66,7 @@ def _register_backend() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     register_backend(BACKEND_NAME, f"{__name__}.backend.ThrudBackend")
+    mjolnir.alias_backend(AttentionBackendEnum[BACKEND_NAME])
     # A spawned process unpickles its configuration before it loads any plugin.
     AttentionBackendEnum[BACKEND_NAME].__reduce_ex__ = lambda protocol: (_backend_member, ())
 

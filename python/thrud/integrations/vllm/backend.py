@@ -16,7 +16,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVQuantMode
 
 import thrud
 from thrud.integrations.vllm.layer import Step, ThrudImpl
-from thrud.integrations.vllm.settings import BACKEND_NAME, PACKED_DTYPES, STANDARD_DTYPES
+from thrud.integrations.vllm.settings import BACKEND_NAME, PACKED_DTYPES, STANDARD_DTYPES, switch
 
 PAGE_UNIT = 16
 
@@ -33,7 +33,7 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
     a captured step is right for any batch."""
 
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
-    supports_draft_decode_metadata_update = True
+    supports_draft_decode_metadata_update = switch("THRUD_FUSED_DRAFT", default=True)
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """The start-up banner."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -37,6 +38,8 @@ def _rows(
     worker: Any, served: Sequence[Any], fallen_back: Sequence[Any], calibration: str | None
 ) -> Iterator[tuple[str, str]]:
     device = worker.device
+    if config := os.environ.get("THRUD_CONFIG"):
+        yield "config", config
     yield "device", torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     if served:
         formats = Counter(layer.impl.cache.format for layer in served)

@@ -37,7 +37,7 @@ def fallback_backend(config: VllmConfig) -> AttentionBackendEnum | None:
     name = option(config, FALLBACK_BACKEND)
     if name is None:
         return None
-    stock = [other for other in AttentionBackendEnum.__members__ if other != BACKEND_NAME]
+    stock = [other.name for other in AttentionBackendEnum if not is_thrud(other)]
     if name.upper() not in stock:
         raise ValueError(f"THRUD_FALLBACK is {name!r}, but must be one of {', '.join(stock)}")
     return AttentionBackendEnum[name.upper()]

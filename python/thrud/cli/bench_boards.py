@@ -1,0 +1,42 @@
+"""`thrud bench boards`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thrud.bench.attention.results import check_writable, write_atomically
+from thrud.cli.tables import print_table
+
+
+def boards(
+    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
+) -> None:
+    """Estimate speed on Orin, Thor and Spark, from a run on part of a larger GPU.
+
+    Example: thrud bench boards --json boards.json
+    """
+    if json_file is not None:
+        check_writable(json_file)
+    import torch
+
+    from thrud.bench import boards as tool
+    from thrud.bench.attention.machine import describe_machine
+
+    device = torch.device("cuda", 0)
+    estimates, machine = tool.run(device), describe_machine(device)
+    print(f"Estimates for Qwen3.8-27B on fp6, from a run on the {machine['hardware']}.\n")
+    rows = [
+        (
+            *(each.board, each.case, f"{each.per_sm_clock:,.1f} {each.unit}"),
+            f"{each.over_bus:.1f} times its bus" if each.over_bus else f"{each.seconds:.0f} s",
+        )
+        for each in estimates
+    ]
+    print_table(("board", "case", "an SM and clock", "estimate"), rows, text_columns=2)
+    if json_file is not None:
+        report = {"kind": "thrud bench boards", "version": 1, "machine": machine}
+        report["estimates"] = [dataclasses.asdict(each) for each in estimates]
+        write_atomically(json_file, json.dumps(report, indent=1).encode() + b"\n")

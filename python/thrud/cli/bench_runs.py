@@ -1,0 +1,61 @@
+"""`thrud bench plot` and `thrud bench compare`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thrud.cli.tables import print_table
+
+Saved = Annotated[Path, typer.Argument(help="Saved by a benchmark's --json.")]
+
+
+def plot(
+    file: Saved,
+    out: Annotated[Path, typer.Option("--out", "-o", help="An .svg, .png or .pdf file.")],
+) -> None:
+    """Draw Thrud's times from a saved run.
+
+    Example: thrud bench plot run.json -o run.svg
+    """
+    from thrud.bench import runs
+
+    runs.draw([runs.load(file)], out)
+
+
+def compare(
+    before: Saved,
+    after: Saved,
+    chart: Annotated[Path | None, typer.Option(help="Draw both, as .svg, .png or .pdf.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Compare Thrud's times in two saved runs, case by case.
+
+    Example: thrud bench compare before.json after.json --chart change.svg
+    """
+    from thrud.bench import runs
+
+    first, second = runs.load(before), runs.load(after)
+    result = runs.compare(first, second)
+    if chart is not None:
+        runs.draw([first, second], chart)
+    if as_json:
+        head = {"kind": "thrud bench compare", "version": 1}
+        machines = {"before": first.machine, "after": second.machine}
+        print(json.dumps(head | machines | dataclasses.asdict(result), indent=1))
+        return
+    print(f"before  {first.machine}\nafter   {second.machine}\n")
+    rows = [
+        (case, f"{first.times[case]:,.2f}", f"{second.times[case]:,.2f}", f"{speedup:.2f}x")
+        for case, speedup in result.speedups.items()
+    ]
+    print_table((first.unit, "before", "after", "speed-up"), rows)
+    least = min(result.speedups, key=result.speedups.__getitem__)
+    print(
+        f"\nGeometric mean {result.geometric_mean:.2f}x; "
+        f"least {result.speedups[least]:.2f}x ({least})."
+    )
+    if result.unmatched:
+        print(f"Cases in only one of the runs: {result.unmatched}.")

@@ -1,0 +1,62 @@
+"""`thrud platform`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+import thrud
+from thrud.cli.tables import print_table
+
+PlatformFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--platform", "--arch", help="Such as thor or sm_110. Wins over THRUD_ARCH and the device."
+    ),
+]
+
+
+def platform(
+    flag: PlatformFlag = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """List the known GPUs, what this build holds for each, and which one is here.
+
+    Example: thrud platform --json
+    """
+    from thrud import platforms
+
+    known, found = platforms.known(), platforms.detect(flag)
+    if as_json:
+        report = {
+            "kind": "thrud platform",
+            "version": 1,
+            "built_for": thrud.cuda_architectures(),
+            "detected": found and dataclasses.asdict(found),
+            "platforms": [dataclasses.asdict(row) for row in known],
+        }
+        print(json.dumps(report, indent=1))
+        return
+    header = "platform", "GPUs", "arch", "back end", "in this build", "run on one"
+    rows = [
+        (
+            *(row.name, row.products, f"sm_{row.capability}", row.backend),
+            row.code or "no",
+            "yes" if row.run_on_one else "no",
+        )
+        for row in known
+    ]
+    print_table(header, rows, text_columns=len(header))
+    if found is None:
+        print("\nDetected: no GPU, so Thrud runs on the CPU.")
+        return
+    gpu = found.platform
+    source = f"the device, {found.device_name}" if found.device_name else found.source
+    print(f"\nDetected: {gpu.name} (sm_{gpu.capability}), from {source}.")
+    if gpu.capability < known[0].capability:
+        print(f"Thrud needs sm_{known[0].capability} or later, so it runs on the CPU here.")
+    elif gpu.code is None:
+        print(f"This build has no code for it: reinstall with THRUD_CUDA_ARCHS={gpu.capability}.")
+    elif not gpu.run_on_one:
+        print("Thrud's tests have not been run on one. Check yours with: thrud verify")

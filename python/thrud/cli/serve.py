@@ -1,0 +1,88 @@
+"""`thrud serve`."""
+
+import json
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from thrud.cli.platform import PlatformFlag
+from thrud.cli.tables import print_table
+
+if TYPE_CHECKING:
+    from thrud.serve import Plan
+
+
+def serve(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL_OR_CONFIG", help="A model, a config folder, a YAML file or a preset."
+        ),
+    ] = None,
+    flags: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- VLLM_FLAGS", help="They win over the config's options."),
+    ] = None,
+    *,
+    kv: Annotated[
+        str | None, typer.Option(help="The cache format. By default the config's, or else fp6.")
+    ] = None,
+    platform: PlatformFlag = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the command, environment and merged YAML.")
+    ] = False,
+    list_presets: Annotated[
+        bool, typer.Option("--list-presets", help="List the presets and exit.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the dry run or the presets as JSON.")
+    ] = False,
+) -> None:
+    """Start `vllm serve` with Thrud on.
+
+    Example: thrud serve HuggingFaceTB/SmolLM2-135M-Instruct -- --port 8001
+    """
+    from thrud import serve as tool
+
+    if list_presets:
+        _print_presets(tool.presets(), as_json)
+        return
+    if as_json and not dry_run:
+        raise ValueError("--json goes with --dry-run or --list-presets")
+    plan = tool.plan(target or "", flags or (), kv=kv, platform=platform, dry_run=dry_run)
+    if dry_run:
+        _print_plan(plan, as_json)
+        return
+    for note in plan.notes:
+        print(f"thrud: {note}", file=sys.stderr)
+    tool.start(plan)
+
+
+def _print_presets(presets: dict[str, str], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(presets, indent=1))
+        return
+    print_table(("preset", "Qwen3.8-27B on fp6, with"), presets.items(), text_columns=2)
+    print("\nNone has been run with those weights.")
+
+
+def _print_plan(plan: "Plan", as_json: bool) -> None:
+    from thrud.serve.planning import to_yaml, without_secrets
+
+    environment, options = without_secrets(plan.environment), without_secrets(plan.options)
+    if as_json:
+        report = {"kind": "thrud serve", "version": 1, "command": plan.command}
+        report |= {"environment": environment, "unset": plan.unset, "config": options}
+        print(json.dumps(report | {"notes": plan.notes}, indent=1))
+        return
+    print("# Command", shlex.join(plan.command), "\n# Environment", sep="\n")
+    for name, value in environment.items():
+        print(f"{name}={shlex.quote(value)}")
+    if plan.unset:
+        print("unset", *plan.unset)
+    if options:
+        print("\n# Merged YAML", to_yaml(options), sep="\n", end="")
+    if plan.notes:
+        print("\n# Notes", *(f"# {note}" for note in plan.notes), sep="\n")

@@ -1,0 +1,89 @@
+"""`thrud verify`."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from thrud.cli.tables import print_table
+
+if TYPE_CHECKING:
+    from thrud.verify import Check, Report
+
+_FAILURES_SHOWN = 20
+
+
+def verify(
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
+    ] = None,
+    kv: Annotated[str, typer.Option(help="Formats, with commas. By default all.")] = "",
+    speed: Annotated[bool, typer.Option(help="Also time Thrud beside a plain read.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Check every format and feature on this machine, and then its speed.
+
+    Example: thrud verify --kv fp6,fp8
+    """
+    from thrud.verify import run
+
+    with Console(stderr=True).status("Checking") as status:
+        report = run(
+            device,
+            kv.lower().replace(",", " ").split(),
+            timing=speed,
+            progress=lambda doing: status.update(f"Checking {doing}"),
+        )
+    if as_json:
+        head = {"kind": "thrud verify", "version": 1, "passed": not report.failures}
+        print(json.dumps(head | dataclasses.asdict(report), indent=1))
+    else:
+        _print(report)
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _print(report: "Report") -> None:
+    print("Worst relative error, from float64 over the stored values. The first row is rounding.\n")
+    for group in "attention", "linear":
+        checks = [check for check in report.checks if check.group == group]
+        formats = list(dict.fromkeys(check.format for check in checks))
+        rows = [
+            [feature, *(_cell(checks, feature, format) for format in formats)]
+            for feature in dict.fromkeys(check.feature for check in checks)
+        ]
+        print_table([group, *formats], rows)
+        print()
+    speeds = [
+        (s.case, f"{s.us:,.1f}", f"{s.bytes / s.us / 1e3:,.1f}", f"{s.read_us / s.us:.0%}")
+        for s in report.speeds
+        if s.us and s.read_us
+    ]
+    if speeds:
+        print_table(("speed", "us a call", "GB/s", "of a plain read"), speeds)
+        print()
+
+    print("For a bug report, paste all of this output.")
+    machine = dict(report.machine)
+    machine["versions"] = ", ".join(f"{k} {v}" for k, v in machine["versions"].items())
+    machine["built_for"] = ", ".join(machine["built_for"]) or "the CPU alone"
+    for name, value in machine.items():
+        print(f"  {name.replace('_', ' '):<17}{value}")
+    failures = report.failures
+    for line in failures[:_FAILURES_SHOWN]:
+        print(f"  {'wrong':<17}{line}")
+    total = len(report.checks)
+    print(
+        f"\nFAILED: {len(failures)} of {total} checks"
+        if failures
+        else f"\nPassed all {total} checks."
+    )
+
+
+def _cell(checks: list["Check"], feature: str, format: str) -> str:
+    own = [check for check in checks if (check.feature, check.format) == (feature, format)]
+    if any(check.failure for check in own):
+        return "WRONG"
+    return f"{max(check.error or 0 for check in own):.2%}" if own else "-"

@@ -1,0 +1,77 @@
+"""`thrud bench compare`, `plot` and `boards`."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from thrud.bench import boards, runs
+from thrud.bench.attention.results import PLAIN_READ, Measurement, Results
+from thrud.bench.attention.suites import SHORT_CASE
+from thrud.bench.linear import report, session
+from thrud.cli import build_app
+
+MACHINE = {"device": "cpu", "hardware": "A $5 $chip", "versions": {"thrud": "0.1.0"}}
+
+
+def save_attention(path, **times):
+    rows = [Measurement("grid", SHORT_CASE, name, "thrud", us) for name, us in times.items()]
+    Results(MACHINE, [*rows, Measurement("grid", SHORT_CASE, "fp6", PLAIN_READ, 1.0)]).save(path)
+    return path
+
+
+def bench(*arguments):
+    return (
+        CliRunner()
+        .invoke(build_app(), ["bench", *map(str, arguments)], catch_exceptions=False)
+        .stdout
+    )
+
+
+def test_two_runs_are_compared_on_the_cases_that_both_have(tmp_path):
+    before = save_attention(tmp_path / "a", fp6=80.0, fp8=10.0, bf16=5.0)
+    after = save_attention(tmp_path / "b", fp6=10.0, fp8=20.0, bf16=None)
+    found = json.loads(bench("compare", before, after, "--json", "--chart", tmp_path / "c.svg"))
+    assert list(found["speedups"].values()) == [8, 0.5]
+    assert (found["geometric_mean"], found["unmatched"]) == (pytest.approx(2), 1)
+    assert "A $5 $chip, thrud 0.1.0" in (tmp_path / "c.svg").read_text()
+    assert "least 0.50x (grid: fp8 32/8 d128 q1 1x1K)" in bench("compare", before, after)
+
+
+def test_other_benchmarks_are_read_too(tmp_path):
+    row = session.Measurement("8x8", 2, 128, "thrud", 3.0, 4.0, 5.0, 1.0)
+    (tmp_path / "a").write_bytes(report.to_json(MACHINE, "bf16", [row]))
+    served = {"setup": "m", "concurrency": 2, "context": 64, "drafts": 3, "tokens_per_second": 50}
+    document = {"kind": "thrud bench serve", "version": 1, "results": [served]}
+    (tmp_path / "b").write_text(json.dumps(document), encoding="utf-8-sig")
+    linear, serve = runs.load(tmp_path / "a"), runs.load(tmp_path / "b")
+    assert (linear.times, serve.times) == ({"8x8, M = 2": 3}, {"m: 2 x 64, 3 drafts": 20})
+    with pytest.raises(ValueError, match="is from thrud bench linear, but"):
+        runs.compare(linear, serve)
+    bench("plot", tmp_path / "a", "-o", tmp_path / "a.png")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ('{"kind":\n', "line 2"),
+        ("[" * 10**5, "recursion"),
+        ('{"kind": "other"}', "not saved by"),
+        ('{"kind": "thrud bench linear", "version": 2}', "has version 2"),
+        ('{"kind": "thrud bench linear", "version": 1}', "'measurements' is missing"),
+        ('{"kind": "thrud bench serve", "version": 1, "results": []}', "no times"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_file_is_named(tmp_path, text, reason):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(ValueError, match=rf"run\.json: .*{reason}"):
+        runs.load(tmp_path / "run.json")
+
+
+def test_an_estimate_scales_by_sms_and_clock():
+    board = boards.Board("b", sm_count=10, hertz=2e9, bus_bytes_per_second=100e9)
+    assert boards.bus_estimate(board, "q1", 15).over_bus == 3
+    flops = 16 * 4 * 24 * 256 * 2**17 * (2**17 + 1) / 2
+    assert boards.prompt_estimate(board, 1000).seconds == pytest.approx(flops / 2e13)
