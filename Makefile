@@ -5,6 +5,7 @@ VENV ?= .venv
 BUILD ?= build
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
+RELEASE_ARCHS ?= 80 87 89 90a 100f 110f 120f 120ptx
 export MODEL PROMPT
 
 BIN := $(abspath $(VENV))/bin
@@ -19,7 +20,7 @@ BUILDING := echo "Building Thrud. With CUDA, the first build takes some minutes.
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: demo test test-cpp test-python lint sanitize install install-for-tests venv compiler \
-	googletest clean
+	googletest release clean
 
 demo: install
 	"$(BIN)/thrud" generate "$$MODEL" "$$PROMPT" --kv fp6
@@ -57,6 +58,12 @@ lint: install-for-tests
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
 	.ci/lint-cpp "$(BUILD)/lint"
+
+# One wheel for every known GPU. It needs CUDA 13, which is the first to know Thor as sm_110.
+release: venv
+	THRUD_CUDA_ARCHS="$(RELEASE_ARCHS)" $(PIP) wheel --no-build-isolation --no-deps --wheel-dir dist \
+		--config-settings=cmake.define.THRUD_CUDA_FORBID_SPILLS=ON \
+		--config-settings=build-dir="$(BUILD)/wheel" .
 
 venv: compiler $(VENV)/ready
 

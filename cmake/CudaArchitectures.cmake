@@ -51,10 +51,11 @@ function(thrud_detect_gpus result nvcc)
   set(${result} "${served}" PARENT_SCOPE)
 endfunction()
 
-# Takes 90, 9.0, 90a and sm_90. "80@90" is for tests: sm_80's code, assembled to run on sm_90.
+# Takes 90, 9.0, 90a, 100f and sm_90. "120ptx" is PTX, which the driver of any later GPU compiles.
+# "80@90" is for tests: sm_80's code, assembled to run on sm_90.
 function(thrud_checked_architecture result given nvcc)
   string(REGEX REPLACE "sm_|\\." "" entry "${given}")
-  if(NOT entry MATCHES "^([0-9][0-9][0-9]?)([af]|@[0-9]+)?$")
+  if(NOT entry MATCHES "^([0-9][0-9][0-9]?)([af]|ptx|@[0-9]+)?$")
     message(FATAL_ERROR "THRUD_CUDA_ARCHS has \"${given}\", which is not an architecture. Give "
                         "numbers such as \"80;90\", or \"none\" for the CPU alone.")
   endif()
@@ -74,7 +75,7 @@ function(thrud_checked_architecture result given nvcc)
                         "newer CUDA toolkit, or set THRUD_CUDA_ARCHS=none for the CPU alone.")
   endif()
 
-  if(entry MATCHES "@")
+  if(entry MATCHES "@|ptx$|^...f$")
     set(${result} ${entry} PARENT_SCOPE)
   elseif(number EQUAL 90)
     set(${result} 90a PARENT_SCOPE) # wgmma needs it.

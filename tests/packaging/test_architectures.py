@@ -39,7 +39,8 @@ def choose(checkout, tmp_path):
         ({"gpus": "9.0", "variable": "None"}, "the CPU alone"),
         ({"gpus": "9.0", "variable": "120"}, "architectures 120"),
         ({"variable": "120", "option": "100"}, "architectures 100"),
-        ({"variable": '"12.0, SM_80 90a;100f"\r\n'}, "architectures 80;90a;100;120"),
+        ({"variable": '"12.0, SM_80 90a;100f"\r\n'}, "architectures 80;90a;100f;120"),
+        ({"variable": "120ptx 120f 80f"}, "architectures 80;120f;120ptx"),
         ({"variable": "80@90"}, "architectures 80@90"),
     ],
 )

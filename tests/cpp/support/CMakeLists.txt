@@ -22,7 +22,7 @@ if(NOT THRUD_CUDA_ARCHS)
 endif()
 
 set(architectures ${THRUD_CUDA_ARCHS})
-list(TRANSFORM architectures REPLACE ".*@|a$" "")
+list(TRANSFORM architectures REPLACE ".*@|[af]$|ptx$" "")
 list(REMOVE_DUPLICATES architectures)
 list(TRANSFORM architectures APPEND -real)
 target_sources(thrud_test_support PRIVATE gpu.cu)
