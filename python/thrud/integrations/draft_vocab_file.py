@@ -74,7 +74,7 @@ def _parse(path: Path) -> dict[str, Any]:
         document.get("format") == FORMAT or is_mjolnirs(document)
     ):
         raise ValueError("it is neither a draft vocabulary nor a list of token ids")
-    if document["format"] == FORMAT and (version := document.get("version")) != VERSION:
+    if document["format"] == FORMAT and str(version := document.get("version")) != str(VERSION):
         raise ValueError(f"it has version {version!r}, and this release reads version {VERSION}")
     return document
 

@@ -6,7 +6,7 @@ import torch
 
 HEAD_FORMATS = ("fp8",)
 
-# In nats. SmolLM2's fp8 head costs about 0.01, and GPT-2's, which e4m3 does not suit, about 1.
+# In nats. SmolLM2's fp8 head costs about 0.01, and GPT-2's, which e4m3 does not suit, 0.7.
 MOST_HEAD_KL = 0.1
 
 _K_UNIT = 8

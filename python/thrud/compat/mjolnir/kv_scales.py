@@ -69,7 +69,8 @@ class KvScales:
                 f"{name} has shape {list(amax.shape)}, but the model has {kv_heads} KV heads of "
                 f"{head_dim}"
             )
-        amax = amax.view(len(amax), -1).expand(kv_heads, head_dim)
+        # A copy, since PyTorch's median reads past the end of an expanded tensor.
+        amax = amax.view(len(amax), -1).expand(kv_heads, head_dim).contiguous()
         median = amax.median(dim=1, keepdim=True).values
         gain = (amax / median).clamp(min=_LEAST_SHARE_OF_MEDIAN)
         if (amax < 0).any() or not gain.isfinite().all():

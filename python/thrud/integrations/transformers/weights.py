@@ -80,6 +80,8 @@ def swap(
     layers = [module for module in model.modules() if _obstacle(module) is None]
     for layer in layers:
         _set_class(layer, ThrudLinear if linear else nn.Linear, undo)
+        if linear:
+            _align(layer)
     if linear and not layers:
         _warn("linear=True swapped nothing: the model has no plain nn.Linear that Thrud can take")
     if isinstance(head, Fp8Head):
@@ -99,11 +101,19 @@ def _obstacle(module: nn.Module | None) -> str | None:
     return swaps.obstacle(module.weight)
 
 
+def _align(layer: nn.Module) -> None:
+    """On the CPU a parameter is mapped from its file, and older files have it at any offset."""
+    for parameter in layer.parameters(recurse=False):
+        if parameter.data_ptr() % parameter.element_size():
+            parameter.data = parameter.data.clone()
+
+
 @torch.no_grad()
 def _convert(model: PreTrainedModel, head: Any, tokenizer: Any, undo: ExitStack) -> str | None:
     """Returns the reason if the head is kept."""
     if reason := _obstacle(head):
         return reason
+    _align(head)
     quantized = thrud.quantize_weight(head.weight)
     with ExitStack() as trial:
         _set_tensors(
