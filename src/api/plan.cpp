@@ -8,9 +8,6 @@
 namespace thrud::api {
 namespace {
 
-// A step of the main loop costs about as much as this many more rows: unpacking and barriers.
-constexpr int kTileOverheadRows = 32;
-
 // The long-chunk kernel does not split the context, so it takes only requests that fill most of
 // the GPU by their rows alone.
 constexpr int kChunkRowsPerSm = 90;
@@ -24,14 +21,15 @@ platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, in
   // Tiles give the same bits only if they have the same back end.
   const int narrowest = shape.batch_invariant && gpu.wgmma ? kNarrowestWgmmaTile : 0;
   if (rows > widest || rows < narrowest) return {0, 0};
-  return platform::occupancy(gpu.platform, {shape.format, shape.head_dim, rows});
+  return platform::occupancy(gpu.platform, {shape.format, shape.head_dim, rows},
+                             shape.batch_invariant);
 }
 
 int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
   int best = 0;
   int64_t best_cost = INT64_MAX;
   for (const int tile : kRowTiles) {
-    const int64_t cost = int64_t{ceil_div(rows, tile)} * (tile + kTileOverheadRows);
+    const int64_t cost = int64_t{ceil_div(rows, tile)} * (tile + gpu.platform.tuning.overhead_rows);
     if (cost < best_cost && occupancy_of(gpu, shape, tile).warpgroups > 0) {
       best = tile;
       best_cost = cost;
@@ -54,7 +52,7 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
       .row_tile = tile,
       .min_rows = 1,
       .max_rows = INT_MAX,
-      .lead = tuning.lead,
+      .lead = static_cast<Cost>(tuning.lead + tile / 24),
       .largest_team = occupancy.warpgroups,
       .max_pieces = std::max(kInvariantPiecesPerSm * spread / shape.kv_heads, 1),
       .max_partial_rows = kInvariantRowsPerSm * spread};

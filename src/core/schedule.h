@@ -37,8 +37,6 @@ struct Schedule {
 
   int32_t cost_shift = 0;  // A unit of cost is 2^cost_shift tiles. See with_costs_that_fit().
   int32_t piece_bias = 2;
-  int32_t least_run = 1;
-  int32_t team_rule = 4;
 };
 
 // ---- The cost of a request ---------------------------------------------------------------------
@@ -156,8 +154,8 @@ struct Deal {
 // leaves its multiprocessor idle. So teams form where few would have a second piece.
 THRUD_SHARED int team_size(const AttentionProblem& problem, const Schedule& schedule,
                            uint32_t items, bool equal_items) {
-  const int wanted = static_cast<int>(lesser<uint32_t>(items, schedule.workers)) *
-                     (equal_items ? 1 : schedule.team_rule);
+  const int wanted =
+      static_cast<int>(lesser<uint32_t>(items, schedule.workers)) * (equal_items ? 1 : 4);
   const int fewer = schedule.largest_team == 4 && wanted * 2 <= schedule.workers ? 2 : 1;
   const int size =
       wanted * schedule.largest_team <= schedule.workers ? schedule.largest_team : fewer;
@@ -174,13 +172,13 @@ THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule
   even.run = ceil_div(total.cost(schedule.lead), workers);
 
   // Equal items are cut into the same number of pieces, or dealt whole, unless too many workers
-  // would idle.
+  // would idle. A piece has a tile for each member of a team.
   const uint32_t pieces = problem.batch_invariant ? 1 : greater(workers / total.items, 1U);
-  const Cost piece = greater<Cost>(ceil_div(total.longest, pieces),
-                                   lesser<Cost>(schedule.least_run, total.longest));
+  const Cost piece =
+      greater<Cost>(ceil_div(total.longest, pieces), lesser<Cost>(even.team, total.longest));
   const Deal aligned{piece * ceil_div(total.items, workers),
                      ceil_div(total.longest, piece) * piece - total.longest, even.team};
-  const bool busy = aligned.run <= even.run + even.run / 8 + schedule.lead + schedule.least_run - 1;
+  const bool busy = aligned.run <= even.run + even.run / 8 + schedule.lead + even.team - 1;
   return equal_items && (busy || problem.batch_invariant) ? aligned : even;
 }
 

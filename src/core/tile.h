@@ -17,6 +17,8 @@ inline constexpr int kMaxStages = 8;
 inline constexpr int kNarrowestWgmmaTile = 16;
 inline constexpr int kWidestMmaSyncTile = 48;
 
+inline constexpr int kQueryPadding = 16;  // Bytes after each 8 channels of all the rows.
+
 // A row of partials is its float32 output and, in a second array, its denominator as two floats.
 THRUD_SHARED constexpr int partial_row_bytes(int head_dim) { return head_dim * 4 + 8; }
 
@@ -33,7 +35,9 @@ struct TileShape {
   [[nodiscard]] THRUD_SHARED constexpr int stage_bytes() const {
     return kTileBlocks * block_pitch();
   }
-  [[nodiscard]] THRUD_SHARED constexpr int query_bytes() const { return rows * head_dim * 2; }
+  [[nodiscard]] THRUD_SHARED constexpr int query_bytes() const {
+    return head_dim / 8 * (rows * 16 + kQueryPadding);
+  }
   [[nodiscard]] THRUD_SHARED constexpr int weight_bytes() const { return rows * kTileTokens * 2; }
 
   // Finished rows pass through the same memory as floats, padded against bank conflicts.
@@ -50,9 +54,9 @@ struct TileShape {
 
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
-    const int live = rows * head_dim / kWarpgroupThreads + rows;
-    if (live <= (format_info(format).packed ? 64 : 40)) return kMostWarpgroups;
-    return live <= 96 ? 3 : 2;
+    const int outputs = rows * head_dim / kWarpgroupThreads;
+    if (outputs + rows <= (format_info(format).packed ? 64 : 40)) return kMostWarpgroups;
+    return outputs <= 48 ? 3 : 2;
   }
 };
 

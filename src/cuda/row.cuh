@@ -82,8 +82,9 @@ struct RowSlice {
 
   // x = signs * x / sqrt(d): the first half of the rotation.
   THRUD_DEVICE void apply_signs() {
-    const uint32_t flips = ptx::here(
-        static_cast<uint32_t>(rotation_signs(first_channel() / 64) >> (first_channel() % 64)));
+    const uint32_t first = ptx::here(threadIdx.x) % kLanes * kChannels;
+    const auto flips =
+        static_cast<uint32_t>(rotation_signs(static_cast<int>(first / 64)) >> (first % 64));
     const float norm = 1.0F / sqrtf(kDim);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) x[i] *= (flips >> i & 1) != 0 ? -norm : norm;

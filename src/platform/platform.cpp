@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kKiB = 1024;
 
-constexpr Tuning kTuned{.resident_bytes = 104 * kKiB, .fewest_stages = 4, .lead = 2};
+constexpr Tuning kTuned{
+    .resident_bytes = 76 * kKiB, .overhead_rows = 24, .bytes_for_two = 360, .lead = 4};
 
 // clang-format off
 constexpr std::array kPlatforms{
@@ -25,12 +26,6 @@ constexpr std::array kPlatforms{
     Platform{"spark",  121,        99 * kKiB,  100 * kKiB,       48, kTuned},
 };
 // clang-format on
-
-int stages_that_fit(const Platform& platform, const TileShape& tile, int warpgroups) {
-  int stages = kMaxStages;
-  while (stages > 0 && warpgroups * tile.bytes(stages) > platform.shared_per_block) stages -= 2;
-  return stages;
-}
 
 }  // namespace
 
@@ -49,15 +44,21 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm) {
   return {"unlisted", capability, shared_per_block, shared_per_sm, kWidestMmaSyncTile, kTuned};
 }
 
-Occupancy occupancy(const Platform& platform, const TileShape& tile) {
+Occupancy occupancy(const Platform& platform, const TileShape& tile, bool batch_invariant) {
   const Tuning& tuning = platform.tuning;
-  for (int warpgroups = std::min(tile.most_warpgroups(), 2); warpgroups > 0; --warpgroups) {
-    const int fitting = stages_that_fit(platform, tile, warpgroups);
-    if (fitting < (warpgroups == 1 ? kMinStages : tuning.fewest_stages)) continue;
-    const int wanted = tuning.resident_bytes / (warpgroups * tile.stage_bytes()) / 2 * 2;
-    return {warpgroups, std::min(fitting, std::max(wanted, tuning.fewest_stages))};
-  }
-  return {0, 0};
+  const int tile_bytes = kTileBlocks * block_layout(tile.format, tile.head_dim).bytes();
+  const int rows = tile.rows + tuning.overhead_rows;
+  const bool two_will_do = tile_bytes >= tuning.bytes_for_two * rows;
+  const int fitting = platform.shared_per_block / tile.bytes(kMinStages);
+  const int warpgroups =
+      std::min(two_will_do && !batch_invariant ? 2 : tile.most_warpgroups(), fitting);
+  if (warpgroups == 0) return {0, 0};
+
+  const int resident = tuning.resident_bytes * (kRowTiles[0] + tuning.overhead_rows) / rows;
+  const int tiles = (resident / warpgroups + tile_bytes / 2 - 1) / tile_bytes;
+  int stages = std::clamp(2 * tiles, kMinStages, kMaxStages);
+  while (warpgroups * tile.bytes(stages) > platform.shared_per_block) stages -= 2;
+  return {warpgroups, stages};
 }
 
 int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy) {

@@ -10,9 +10,18 @@ namespace thrud::platform {
 
 // Measured on an H100 (docs/kernels.md). Other GPUs scale from it by their shared memory.
 struct Tuning {
-  int resident_bytes;  // Of stages, on each multiprocessor. More only lengthens the queues.
-  int fewest_stages;   // A warpgroup is given up before it goes below this.
-  Cost lead;           // See Schedule.
+  // Of stages, on each multiprocessor. More only lengthens the queues. This is for the narrowest
+  // tile, and others get less: they have more of q to load from behind those queues.
+  int resident_bytes;
+
+  // A tile takes as long to work through as if it had this many more rows: unpacking and barriers.
+  int overhead_rows;
+
+  // Two warpgroups keep up with memory if a tile has this many bytes for each of all those rows.
+  // Others get as many as fit.
+  int bytes_for_two;
+
+  int lead;  // Of the narrowest tile: see core/schedule.h. Each 24 more rows add one.
 };
 
 struct Platform {
@@ -38,7 +47,8 @@ struct Occupancy {
   int stages;      // Of each.
 };
 
-Occupancy occupancy(const Platform& platform, const TileShape& tile);
+// Batch-invariant pieces are short, and more warpgroups fill the gaps between them.
+Occupancy occupancy(const Platform& platform, const TileShape& tile, bool batch_invariant = false);
 
 // What the block needs, and enough that a second cannot fit. Blocks that start early go wherever
 // there is room, and would otherwise crowd some multiprocessors and leave others idle.

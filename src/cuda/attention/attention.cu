@@ -55,8 +55,8 @@ void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const
                   const Queue& queue) {
   if (problem.batch_invariant) {
     const int items = problem.requests * problem.cache.kv_heads;
-    const int shares =
-        greater(4 * kWarpgroupThreads / tile.merge_threads * queue.sm_count / items, 1);
+    const int shares = greater(4 * kWarpgroupThreads / tile.merge_threads * queue.sm_count / items,
+                               items < 256 ? 8 : 1);
     launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), tile.merge_threads}, problem,
                                          tile.schedule, partials);
   } else {

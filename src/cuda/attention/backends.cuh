@@ -15,13 +15,17 @@ THRUD_DEVICE int accumulator_row(int i) { return ptx::lane_index() / 4 + i / 2 %
 THRUD_DEVICE int accumulator_column(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
 
 // The shared operand: for each 8 steps along K, 16 bytes of every query row.
-template <int kRows>
+template <int kRows, int kPadding = 0>
 struct Operand {
-  static constexpr int kChunkBytes = kRows * 16;
+  static constexpr int kChunkBytes = kRows * 16 + kPadding;
   static constexpr int kStepBytes = 2 * kChunkBytes;  // One MMA's worth.
 
   THRUD_DEVICE static int offset(int row, int chunk) { return chunk * kChunkBytes + row * 16; }
 };
+
+// The lanes of a row of q each write other chunks, which must lie in other banks.
+template <int kRows>
+using QueryOperand = Operand<kRows, kQueryPadding>;
 
 template <Dtype kType, int kRows>
 struct MmaSync {
@@ -33,24 +37,27 @@ struct MmaSync {
   THRUD_DEVICE static void drain() {}
   THRUD_DEVICE static void pin(Accumulator& /*d*/) {}
 
-  THRUD_DEVICE static SharedAddress operand(SharedAddress start) { return start; }
+  template <class Layout>
+  THRUD_DEVICE static SharedAddress operand(SharedAddress start) {
+    return start;
+  }
 
   // d[i] = a[i] x the 16 rows of b at `step`, plus d[i] if `add`.
-  template <int kCount>
+  template <class Layout, int kCount>
   THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, SharedAddress b, int step,
                                     bool add) {
 #pragma unroll
     for (int i = 0; i < kCount * kRows / 2; ++i) {
       if (!add) d[i / (kRows / 2)][i % (kRows / 2)] = 0;
     }
-    b += step * Operand<kRows>::kStepBytes;
+    b += step * Layout::kStepBytes;
     constexpr int kAtOnce = lesser(kRows, 16);
     const int lane = ptx::lane_index();
 #pragma unroll
     for (int row = 0; row < kRows; row += kAtOnce) {
       uint32_t x[kAtOnce / 4];
       const int own_row = row + lane % 8 + (kAtOnce == 16 ? lane / 16 * 8 : 0);
-      ptx::load_matrices<false, kAtOnce / 4>(x, b + Operand<kRows>::offset(own_row, lane / 8 % 2));
+      ptx::load_matrices<false, kAtOnce / 4>(x, b + Layout::offset(own_row, lane / 8 % 2));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
 #pragma unroll
@@ -76,14 +83,15 @@ struct Wgmma {
   THRUD_DEVICE static void drain() { ptx::wgmma_wait<0>(); }
   THRUD_DEVICE static void pin(Accumulator& d) { ptx::pin(d); }
 
+  template <class Layout>
   THRUD_DEVICE static uint64_t operand(SharedAddress start) {
-    return ptx::matrix_descriptor(start, Operand<kRows>::kChunkBytes, 128);
+    return ptx::matrix_descriptor(start, Layout::kChunkBytes, 128);
   }
 
-  template <int kCount>
+  template <class Layout, int kCount>
   THRUD_DEVICE static void multiply(Accumulator* d, const Fragment* a, uint64_t b, int step,
                                     bool add) {
-    b = ptx::advanced(b, step * Operand<kRows>::kStepBytes);
+    b = ptx::advanced(b, step * Layout::kStepBytes);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (add) {

@@ -195,7 +195,7 @@ class ChunkReader {
     own.first_row += reader_ * kReaderRows;
     own.rows -= reader_ * kReaderRows;
     const Team alone;
-    Queries<Pages, kDim, kReaderRows> rows(problem_, own, alone);
+    Queries<Pages, kDim, kReaderRows, Query> rows(problem_, own, alone);
     rows.locate();
     rows.start_loads();
     rows.store(queries(),

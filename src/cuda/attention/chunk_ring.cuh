@@ -170,10 +170,10 @@ class ChunkFiller {
 
   // Half the lanes take the keys' scales, and half the values'.
   THRUD_DEVICE void keep_scales(uint32_t tile, int position, SharedAddress keys) {
-    const int token = ptx::lane_index() % kBlockTokens;
+    const int token = Warpgroup::fresh_thread() % kBlockTokens;
     const float2 scales = Pages::scales(keys, token);
     const float value_scale = own_token_is_seen(position) ? scales.y : 0;
-    const bool of_key = ptx::lane_index() < kBlockTokens;
+    const bool of_key = (Warpgroup::fresh_thread() & kBlockTokens) == 0;
     auto& table = of_key ? ring_.key_scales : ring_.value_scales;
     table[Ring::slot_of(tile)][ptx::warp_index() * kBlockTokens + token] =
         of_key ? scales.x : value_scale;

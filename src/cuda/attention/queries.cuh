@@ -16,7 +16,7 @@ struct alignas(8) ScoreMap {
 
 // A team makes one operand of kRows rows, its members taking passes in turn. Rows past the piece's
 // are 0.
-template <class Codec, int kDim, int kRows>
+template <class Codec, int kDim, int kRows, class Layout>
 class Queries {
  public:
   THRUD_DEVICE Queries(const AttentionProblem& problem, const Piece& piece, const Team& team)
@@ -72,7 +72,7 @@ class Queries {
         map = convert(raw);
 #pragma unroll
       for (int i = 0; i < kChannels / 8; ++i) {
-        ptx::store_shared(operand + Operand<kRows>::offset(row, chunk + i), raw.half(i));
+        ptx::store_shared(operand + Layout::offset(row, chunk + i), raw.half(i));
       }
       if (chunk == 0) keep(row, ScoreMap{map.factor * key_scale_ * scale, map.offset * scale});
     }
@@ -92,7 +92,7 @@ class Queries {
   // Passes that are loaded at the start: later loads queue behind the cache's.
   static constexpr int kAhead = lesser(kPasses, 3);
 
-  THRUD_DEVICE static int own_row() { return Warpgroup::thread() / Row::kLanes; }
+  THRUD_DEVICE static int own_row() { return Warpgroup::fresh_thread() / Row::kLanes; }
   [[nodiscard]] THRUD_DEVICE int first_row() const {
     return team_.member * kRowsInPass + own_row();
   }
@@ -133,10 +133,12 @@ class Queries {
   const Piece& piece_;
   const Team& team_;
   const uint8_t* sources_[kAhead] = {};
-  Raw loaded_[kAhead];
-  Row offset_;
-  Row gain_;
-  float key_scale_;
+
+  // Left undefined on some path, these would count as live all the way round the kernel's loop.
+  Raw loaded_[kAhead] = {};
+  Row offset_{};
+  Row gain_{};
+  float key_scale_ = 0;
 };
 
 }  // namespace thrud::cuda

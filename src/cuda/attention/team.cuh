@@ -13,6 +13,14 @@ struct Warpgroup {
   THRUD_DEVICE static int thread() { return static_cast<int>(threadIdx.x % kWarpgroupThreads); }
   THRUD_DEVICE static int warp() { return static_cast<int>(threadIdx.x / 32 % kTileBlocks); }
 
+  // The same for use off the main loop, where they are better worked out again than kept.
+  THRUD_DEVICE static int fresh_index() {
+    return static_cast<int>(ptx::here(threadIdx.x) / kWarpgroupThreads);
+  }
+  THRUD_DEVICE static int fresh_thread() {
+    return static_cast<int>(ptx::here(threadIdx.x) % kWarpgroupThreads);
+  }
+
   THRUD_DEVICE static void sync() { ptx::sync_threads(1 + index(), kWarpgroupThreads); }
 
   // The same, and whether any thread's `vote` is true.
@@ -28,7 +36,7 @@ struct alignas(8) Team {
   [[nodiscard]] THRUD_DEVICE int threads() const { return size * kWarpgroupThreads; }
 
   [[nodiscard]] THRUD_DEVICE int thread() const {
-    return member * kWarpgroupThreads + Warpgroup::thread();
+    return member * kWarpgroupThreads + Warpgroup::fresh_thread();
   }
 
   THRUD_DEVICE void sync() const { ptx::sync_threads(barrier(), threads()); }
@@ -39,7 +47,7 @@ struct alignas(8) Team {
 
  private:
   [[nodiscard]] THRUD_DEVICE int barrier() const {
-    return 1 + kMostWarpgroups + Warpgroup::index() - member;
+    return 1 + kMostWarpgroups + Warpgroup::fresh_index() - member;
   }
 };
 

@@ -157,20 +157,21 @@ class TileAttention {
   }
 
   THRUD_DEVICE static void multiply_keys(Scores& scores, SharedAddress rows, SharedAddress block) {
-    const auto q = Mma::operand(rows);
+    const auto q = Mma::template operand<QueryOperand<kRows>>(rows);
     in_batches<typename Pages::Keys, false, kSlices, 4>(
         [&](int slice) { return Pages::Keys::template fetch<false, 4>(block, slice); },
         [&](int slice, const Fragment* keys) {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            Mma::template multiply<1>(&scores, keys + i, q, 4 * slice + i, slice + i > 0);
+            Mma::template multiply<QueryOperand<kRows>, 1>(&scores, keys + i, q, 4 * slice + i,
+                                                           slice + i > 0);
           }
         });
     Mma::pin(scores);
   }
 
   THRUD_DEVICE void multiply_values(SharedAddress stage) {
-    const auto p = Mma::operand(weights());
+    const auto p = Mma::template operand<Operand<kRows>>(weights());
     pin_output();
     in_batches<typename Pages::Values, true, kTileBlocks, kSlices>(
         [&](int block) {
@@ -178,7 +179,7 @@ class TileAttention {
                                                               Warpgroup::warp());
         },
         [&](int block, const Fragment* values) {
-          Mma::template multiply<kSlices>(output_, values, p, block, true);
+          Mma::template multiply<Operand<kRows>, kSlices>(output_, values, p, block, true);
         });
     pin_output();
   }
@@ -261,7 +262,7 @@ class TileAttention {
   const Team& team_;
   Stream& pipeline_;
   Shared& shared_;
-  Queries<Pages, kDim, kRows> rows_;
+  Queries<Pages, kDim, kRows, QueryOperand<kRows>> rows_;
   Softmax<Pages, kRows> softmax_;
   Scores output_[kSlices] = {};
 };

@@ -7,14 +7,11 @@
 
 namespace thrud::cuda {
 
-// The members of a team whose run begins inside an item merge a share of it each. An item in n
-// pieces has n - 1 such teams, so a team's shares come to two pieces' worth at most.
-THRUD_DEVICE MergeJob merge_job_of(const Work& work, int head_dim) {
-  if (!work.has_piece() || work.piece().index == 0) return {};
-  const Piece& piece = work.piece();
-  const Team& team = work.team();
-  return merge_job(piece, head_dim, (piece.index - 1) * team.size + team.member,
-                   (piece.count - 1) * team.size);
+// The likeliest to have no row to write.
+THRUD_DEVICE bool is_last_thread() { return Warpgroup::fresh_thread() == kWarpgroupThreads - 1; }
+
+THRUD_DEVICE MergeJob& own_job(const Partials& partials) {
+  return partials.merge_jobs[Warpgroup::fresh_index() * gridDim.x + blockIdx.x];
 }
 
 // Planning takes as long as a short request does. So a block that can start early plans, and finds
@@ -58,12 +55,14 @@ THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& 
       work.team().sync();
     }
 
-    if (has_piece) attention.run(partials);
-    if (first && Warpgroup::thread() == kWarpgroupThreads - 1) {
-      partials.merge_jobs[Warpgroup::index() * gridDim.x + blockIdx.x] =
-          merge_job_of(work, Attention::kShape.head_dim);
+    if (!has_piece) {
+      if (is_last_thread() && first) own_job(partials) = {};
+      return;
     }
-    if (!has_piece || !work.may_have_more()) return;
+    attention.run(partials);
+    if (is_last_thread() && work.is_first())
+      own_job(partials) = work.merge_share(Attention::kShape.head_dim);
+    if (!work.may_have_more()) return;
     first = false;
     assumed = {};  // Frees its registers for the tiles.
     work.team().sync();

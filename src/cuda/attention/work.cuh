@@ -33,12 +33,12 @@ class Work {
 
     // Neighbouring workers go to different multiprocessors, in case the last ones have no work.
     const Deal dealt = deal(problem, schedule, total);
-    const int team = dealt.teams_in(Warpgroup::index());
+    const int team = dealt.teams_in(Warpgroup::fresh_index());
     const int worker = team * static_cast<int>(gridDim.x) + ptx::block_index();
     const Cost cost = own.cost(dealt.lead);
     const Cost begin = through.cost(dealt.lead) - cost;
     if (worker * dealt.run - begin >= cost) return false;
-    team_ = {dealt.team, Warpgroup::index() - team * dealt.team};
+    team_ = {dealt.team, Warpgroup::fresh_index() - team * dealt.team};
     cursor_ = {dealt, {work, begin}, worker};
     return true;
   }
@@ -51,6 +51,7 @@ class Work {
       const bool found = cursor.next(problem, schedule, piece);
       has_same_rows_ = has_piece_ & (piece.request.index == piece_.request.index) &
                        (piece.head == piece_.head) & (piece.first_row == piece_.first_row);
+      is_first_ = !has_piece_;
       has_piece_ = found;
       piece.tiles = cursor.dealt().part_of(piece.tiles, team_.member);
       piece_ = piece;
@@ -62,16 +63,26 @@ class Work {
   // This thread's place among the planners. The first warp differs from one warpgroup to the
   // next, so that they do not all wait for one scheduler.
   THRUD_DEVICE static int rank() {
-    return (ptx::thread_index() + Warpgroup::index() * ptx::kWarpSize) & (kWarpgroupThreads - 1);
+    return (Warpgroup::fresh_thread() + Warpgroup::fresh_index() * ptx::kWarpSize) &
+           (kWarpgroupThreads - 1);
   }
 
   [[nodiscard]] THRUD_DEVICE bool has_piece() const { return has_piece_; }
+  [[nodiscard]] THRUD_DEVICE bool is_first() const { return is_first_; }
   [[nodiscard]] THRUD_DEVICE bool has_same_rows() const { return has_same_rows_; }
   [[nodiscard]] THRUD_DEVICE bool may_have_more() const { return !cursor_.at_end(); }
   [[nodiscard]] THRUD_DEVICE const Team& team() const { return team_; }
 
   // Its tiles are this warpgroup's alone.
   [[nodiscard]] THRUD_DEVICE const Piece& piece() const { return piece_; }
+
+  // The members of a team whose run begins inside an item merge a share of it each. An item in n
+  // pieces has n - 1 such teams, so a team's shares come to two pieces' worth at most.
+  [[nodiscard]] THRUD_DEVICE MergeJob merge_share(int head_dim) const {
+    if (piece_.index == 0) return {};
+    return merge_job(piece_, head_dim, (piece_.index - 1) * team_.size + team_.member,
+                     (piece_.count - 1) * team_.size);
+  }
 
  private:
   THRUD_DEVICE static Range own_requests(const AttentionProblem& problem) {
@@ -113,6 +124,7 @@ class Work {
   Piece piece_;
   Team team_;
   bool has_piece_;
+  bool is_first_;
   bool has_same_rows_;  // As the piece before.
 };
 
