@@ -26,6 +26,7 @@ max-model-len: 200K
 max-num-seqs: 8
 gpu-memory-utilization: 0.80
 enforce-eager: false
+mamba-cache-mode: align
 chat-template: /configs/Vendor/chat.jinja
 compilation-config:
   mode: 3
@@ -100,8 +101,11 @@ def test_a_folder_is_read_whole(folder):
     }
     notes = "\n".join(found.notes)
     assert re.search(r"unused, as Thrud calibrates afresh: [^,]*e2m3.json$", notes, re.MULTILINE)
+    assert "dropped mamba-cache-mode" in notes
     assert "THOR_T5_PDL (no meaning here)" in notes
     assert plan(folder / "config.yaml", "--port", "1", platform="thor") == found
+    (link := folder.parents[3] / "link").symlink_to(folder)
+    assert plan(link, "--port", "1", platform="thor") == found
 
 
 @pytest.mark.parametrize(
@@ -118,6 +122,11 @@ def test_a_folder_is_read_whole(folder):
 def test_the_overlay_is_the_platforms(folder, flag, environment, applied):
     options = plan(folder, platform=flag, environment=environment).options
     assert options["max-num-seqs"] == (2 if applied else 8)
+
+
+def test_an_empty_value_unsets_the_option(folder):
+    (folder / "platforms/thor.yaml").write_text("speculative-config:\nseed:\n")
+    assert not {"speculative-config", "seed"} & plan(folder, platform="thor").options.keys()
 
 
 def quoted(text):
@@ -176,7 +185,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i
         (".env", "A=1\nB\n", r"\.env:2: expected NAME=VALUE"),
         (".env", 'A="1\n', r"\.env:1: expected NAME=VALUE"),
         (".env", "\nMJOLNIR_ATTN_DISABLE=Yes\n", r"\.env:2 switches Thrud off"),
-        ("../../chat.jinja", None, r"config.yaml:8: there is no file .*chat.jinja"),
+        ("../../chat.jinja", None, r"config.yaml:9: there is no file .*chat.jinja"),
         ("../draft_vocab.json", None, r"\.env:3: there is no file .*draft_vocab.json"),
         ("../draft_vocab.json", "[1,\n2,", r"draft_vocab.json: .*line 2"),
     ],
@@ -372,7 +381,10 @@ def test_what_would_fail_late_is_refused_before_starting(monkeypatch, tmp_path):
     with pytest.raises(ValueError, match="vLLM is not installed"):
         serve.start(plan("m"))
     with pytest.raises(ValueError, match="no model or config at"):
-        serve.start(plan(tmp_path / "absent"))
+        plan(tmp_path / "absent")
+    (tmp_path / "a.yaml").write_text("model: ./absent")
+    with pytest.raises(ValueError, match="no model or config at"):
+        serve.start(plan(tmp_path / "a.yaml"))
 
     monkeypatch.setattr("shutil.which", lambda *_, **__: "vllm")
     gpu = platforms.Detection(

@@ -47,6 +47,7 @@ def folder(tmp_path):
         "attention-backend": "MJOLNIR",
         "kv-cache-dtype": "fp6_e2m3",
         "kv-cache-dtype-skip-layers": "sliding_window",
+        "mamba-cache-mode": "align",
         "chat-template": "/configs/Hub/chat.jinja",
     }
     env = "export MJOLNIR_LM_HEAD='fp8'\r\nMJOLNIR_ATTN_KV_SCALES={configs}/kv_scales/e2m3.json\r\n"

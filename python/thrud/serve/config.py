@@ -17,6 +17,7 @@ DRAFT_VOCAB = "THRUD_DRAFT_VOCAB"
 
 _PRESETS = Path(__file__).with_name("presets.yaml")
 _SUFFIXES = ".yaml", ".yml"
+_RETIRED_OPTION = "mamba-cache-mode"  # vLLM 0.33 ignores it, and 0.35 refuses it.
 
 
 @dataclass
@@ -37,7 +38,7 @@ def presets() -> dict[str, str]:
 
 def is_config(target: str) -> bool:
     """As opposed to a model. A model's folder may hold a config.yaml of its own."""
-    path = Path(target).expanduser()
+    path = Path(os.path.expanduser(target))  # noqa: PTH111 (Path's raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         return not any((path / name).exists() for name in ("config.json", "params.json"))
     return path.suffix.lower() in _SUFFIXES or target.casefold() in _presets()
@@ -57,12 +58,12 @@ def load(
         return config
     if path.is_dir() and not (path / CONFIG_FILE).exists():
         raise ValueError(_not_a_config_folder(path))
-    # Not resolved: a link's own place decides what /configs and {configs} are.
-    file = Path(os.path.abspath(path / CONFIG_FILE if path.is_dir() else path))  # noqa: PTH100
+    # A linked folder's neighbours are beside its target, and a linked file's beside the link.
+    file = path.resolve() / CONFIG_FILE if path.is_dir() else path.parent.resolve() / path.name
     folder, whole = Folder(file.parent), file.name == CONFIG_FILE
     config = Config(folder.path.name if whole else file.stem)
     _add_options(config, file, folder)
-    if whole and os.path.lexists(folder.env_file):
+    if whole and os.path.lexists(folder.env_file) and not folder.env_file.is_dir():
         variables, places = read_env(folder.env_file)
         config.environment = {name: folder.expand(value) for name, value in variables.items()}
         config.places |= places
@@ -73,10 +74,22 @@ def load(
         config.unused_scales = list(
             dict.fromkeys([*config.unused_scales, *map(str, folder.scales())])
         )
+    if config.options.pop(_RETIRED_OPTION, None):
+        config.notes.append(f"dropped {_RETIRED_OPTION}, which now follows enable-prefix-caching")
     return config
 
 
+def check_local_model(model: str) -> None:
+    """Whether a name is on a hub is left to vLLM, which knows the user's hub and token."""
+    is_path = model.startswith(("/", ".", "~")) or (
+        model.count("/") > 1 and ":" not in model and not model.endswith(".gguf")
+    )
+    if is_path and not os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111
+        raise ValueError(f"there is no model or config at {model}")
+
+
 def for_model(model: str, environment: Mapping[str, str]) -> Config:
+    check_local_model(model)
     if "/" not in model and not os.path.exists(model):  # noqa: PTH110
         for name in difflib.get_close_matches(model.casefold(), _presets(), n=1, cutoff=0.7):
             raise ValueError(f"there is no preset {model!r}; is it {name}? See --list-presets")
@@ -111,6 +124,8 @@ def _add_options(config: Config, file: Path, folder: Folder) -> None:
         except ValueError as error:
             raise ValueError(f"{places[key]}: {error}") from None
         config.options = merged(config.options, option)
+        if value is None:  # vLLM would take it for the text "None".
+            del config.options[name]
 
 
 def _add_overlay(

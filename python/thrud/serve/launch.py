@@ -13,12 +13,13 @@ import yaml
 
 from thrud import platforms
 from thrud.compat.mjolnir.plugin import GENERAL_PLUGINS
+from thrud.serve.config import check_local_model
 from thrud.serve.planning import Plan
 
 
 def start(plan: Plan) -> NoReturn:
     """Replaces this process, so signals and the exit status are vLLM's own."""
-    _check_model(plan.model)
+    check_local_model(plan.model)
     program = _find_vllm()
     if not metadata.entry_points(group=GENERAL_PLUGINS, name="thrud"):
         raise ValueError("vLLM finds plugins among installed packages, so install Thrud with pip")
@@ -38,13 +39,6 @@ def _find_vllm() -> str:
     if program is None:
         raise ValueError("vLLM is not installed: run `pip install vllm`, or try --dry-run")
     return program
-
-
-def _check_model(model: str) -> None:
-    """Whether a name is on a hub is left to vLLM, which knows the user's hub and token."""
-    is_path = model.startswith(("/", ".", "~")) or (model.count("/") > 1 and ":" not in model)
-    if is_path and not model.endswith(".gguf") and not Path(model).expanduser().exists():
-        raise ValueError(f"there is no model or config at {model}")
 
 
 def _check_gpu() -> None:

@@ -16,7 +16,6 @@ qwen: &qwen
   async-scheduling: true
   optimization-level: 3
 
-  mamba-cache-mode: align
   mamba-cache-dtype: bfloat16
   mamba-ssm-cache-dtype: bfloat16
 

@@ -101,5 +101,5 @@ def _describe(device: torch.device) -> dict[str, Any]:
     machine = describe_machine(device) | {"built_for": thrud.cuda_architectures()}
     if device.type == "cuda":
         machine["arch"] = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    shape = {"q_heads": 24, "kv_heads": 4, "head_dim": 256, "q_len": 4}
+    shape: dict[str, Any] = {"q_heads": 24, "kv_heads": 4, "head_dim": 256, "q_len": 4}
     return machine | {"kernel": thrud.kernel_name(format="fp6", device=device, **shape)}

@@ -121,8 +121,9 @@ def _wrapped(scene: Scene) -> float:
     shape = len(scene.paging.order), KV_HEADS, PAGE_SIZE, 2 * scene.head_dim
     memory = torch.empty(shape, dtype=STORED_TYPES[scene.format], device=scene.device)
     memory.view(torch.uint8).fill_(0xFF)
-    scales = {"k_scale": 0.5, "v_scale": 0.25} if scene.format == "fp8" else {}
-    cache = thrud.PagedCache.wrap(*memory.transpose(1, 2).chunk(2, dim=-1), **scales)
+    k, v = memory.transpose(1, 2).chunk(2, dim=-1)
+    k_scale, v_scale = (0.5, 0.25) if scene.format == "fp8" else (None, None)
+    cache = thrud.PagedCache.wrap(k, v, k_scale=k_scale, v_scale=v_scale)
     cache.append(*scene.tokens, scene.paging.slots)
     return _run(scene.step(4) | {"cache": cache})
 
