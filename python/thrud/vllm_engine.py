@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from thrud.bench.serve.setups import Launch
 from thrud.generate.locate import first_line
-from thrud.integrations.vllm.settings import BACKEND_NAME
+from thrud.integrations.vllm.settings import BACKEND_NAME, DRAFT_VOCAB, DRAFT_VOCAB_SIZE
 
 # They join an engine to others, and change nothing that it computes.
 _DEPLOYMENT_OPTIONS = ("data-parallel", "kv-transfer-config", "kv-events-config", "kv-offloading")
@@ -25,12 +25,16 @@ def alone(launch: Launch) -> Launch:
 
 def on_thrud(launch: Launch, cache_dtype: str) -> Launch:
     """The same set-up as one engine, with the model and its drafter on Thrud's backend."""
-    launch = alone(launch).baseline().with_option("attention-backend", BACKEND_NAME)
+    launch = alone(launch).on_stock_fp8().with_option("attention-backend", BACKEND_NAME)
     return launch.with_option("kv-cache-dtype", cache_dtype)
 
 
 def engine_arguments(launch: Launch) -> Any:
-    """vLLM's `EngineArgs`, through its own parser. Options for the HTTP server have no effect."""
+    """vLLM's `EngineArgs`, through its own parser. Options for the HTTP server have no effect.
+
+    The set-up's variables are added to this process's environment, where vLLM looks for them.
+    """
+    os.environ.update(launch.environment)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm import EngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
@@ -44,7 +48,11 @@ def engine_arguments(launch: Launch) -> Any:
     with tempfile.TemporaryDirectory(prefix="thrud-") as scratch:
         options = parser.parse_args(launch.arguments(Path(scratch)))
     options.model = options.model_tag or options.model
-    return EngineArgs.from_cli_args(options)
+    arguments = EngineArgs.from_cli_args(options)
+    # A draft vocabulary changes nothing that the tools measure, and may not have been made yet.
+    unset = {DRAFT_VOCAB: "", DRAFT_VOCAB_SIZE: ""}
+    arguments.additional_config = arguments.additional_config | unset
+    return arguments
 
 
 @contextlib.contextmanager

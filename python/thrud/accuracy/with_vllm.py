@@ -24,8 +24,6 @@ from thrud.accuracy.tally import Tally
 from thrud.bench.serve.setups import Launch
 from thrud.integrations.vllm.settings import (
     CALIBRATION_FILE,
-    DRAFT_VOCAB,
-    DRAFT_VOCAB_SIZE,
     LM_HEAD,
     PACKED_DTYPES,
     STANDARD_DTYPES,
@@ -139,7 +137,7 @@ def _arguments(launch: Launch, engine: _Engine, request: Request) -> Any:
     )
     arguments.max_logprobs = TOP_TOKENS
     arguments.logprobs_mode = "raw_logprobs"
-    options = {DRAFT_VOCAB: "", DRAFT_VOCAB_SIZE: ""}
+    options = {}
     if request.lm_head is not None:
         options[LM_HEAD] = engine.lm_head
     if request.calibration is not None:

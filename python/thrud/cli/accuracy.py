@@ -18,13 +18,14 @@ from thrud.accuracy.plot import check_drawable, draw
 from thrud.accuracy.report import Progress, Report, Request
 from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.generate.locate import check_model_exists
+from thrud.serve.config import is_config
 from thrud.texts import read_documents
 
 
 def accuracy(
     model: Annotated[
         str,
-        typer.Argument(help="A Hugging Face model's name or a folder; for vLLM, also a YAML file."),
+        typer.Argument(help="A Hugging Face model's name or a folder; for vLLM, also a config."),
     ],
     vllm_flags: Annotated[
         list[str] | None, typer.Argument(help="After --, flags for vLLM.", show_default=False)
@@ -55,7 +56,10 @@ def accuracy(
     json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them, as .svg, .png or .pdf.")] = None,
 ) -> None:
-    """Show what each cache format costs a model's predictions."""
+    """Show what each cache format costs a model's predictions.
+
+    Example: thrud accuracy HuggingFaceTB/SmolLM2-135M-Instruct --plot accuracy.svg
+    """
     engine = engine.lower()
     _check_engine(engine, model, vllm_flags, device)
     if json_file is not None:
@@ -93,8 +97,10 @@ def _check_engine(engine: str, model: str, flags: list[str] | None, device: str 
         raise ValueError(f"--engine is {engine!r}, but must be transformers or vllm")
     if flags and not flags[0].startswith("-"):
         raise ValueError(f"unexpected {flags[0]!r}; give one model, and formats as --kv fp6,int4")
-    if engine == "transformers" and (flags or model.lower().endswith((".yaml", ".yml"))):
-        raise ValueError("a YAML file, or flags after --, need --engine vllm")
+    if engine == "transformers" and flags:
+        raise ValueError("flags after -- need --engine vllm")
+    if engine == "transformers" and is_config(model):
+        raise ValueError(f"{model} has no model's config.json; a vLLM config needs --engine vllm")
     if engine == "vllm" and device is not None:
         raise ValueError("vLLM chooses its own device; drop --device")
 

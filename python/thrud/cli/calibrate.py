@@ -21,13 +21,16 @@ def calibrate(
     ] = None,
     config: Annotated[
         Path | None,
-        typer.Option(help="A `vllm serve` YAML file, in place of MODEL. Covers its drafter too."),
+        typer.Option(help="A YAML file, config folder or preset, to run in vLLM with its drafter."),
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
     ] = None,
 ) -> None:
-    """Save a model's calibration, for THRUD_CALIBRATION or thrud.enable(calibration=...)."""
+    """Save a model's calibration, for THRUD_CALIBRATION or thrud.enable(calibration=...).
+
+    Example: thrud calibrate HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.safetensors
+    """
     if (model is None) == (config is None):
         raise ValueError("give either a model or --config")
     if config is not None and device is not None:

@@ -16,7 +16,7 @@ def draft_vocab(
     ] = None,
     *,
     config: Annotated[
-        Path | None, typer.Option(help="A `vllm serve` YAML file, to run in vLLM instead.")
+        Path | None, typer.Option(help="A YAML file, config folder or preset, to run in vLLM.")
     ] = None,
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("draft_vocab.json"),
     prompts: Annotated[

@@ -31,7 +31,7 @@ def build(
     device: str | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Report:
-    """Runs `model` in transformers, or the `vllm serve` file `config` in vLLM."""
+    """Runs `model` in transformers, or `config`, as `thrud serve` takes it, in vLLM."""
     check_writable(out)
     if any(path and path.resolve() == out.resolve() for path in (config, prompts)):
         raise ValueError(f"--out would overwrite {out}, which is an input")

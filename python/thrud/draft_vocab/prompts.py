@@ -24,11 +24,14 @@ def read_prompts(path: Path | None) -> list[Chat]:
     return list(chats.values())
 
 
-def encode(chats: Sequence[Chat], tokenizer: Any, *, positions: int | None) -> list[list[int]]:
+def encode(
+    chats: Sequence[Chat], tokenizer: Any, *, positions: int | None, template: str | None = None
+) -> list[list[int]]:
+    """`template` takes the place of the tokenizer's chat template."""
     encoded = []
     for number, chat in enumerate(chats, 1):
         try:
-            token_ids = _encode(chat, tokenizer)
+            token_ids = _encode(chat, tokenizer, template)
         except Exception as error:  # A template raises what its author chose.
             reason = f"the model's chat template refuses prompt {number}: {first_line(error)}"
             raise ValueError(reason) from error
@@ -43,8 +46,10 @@ def encode(chats: Sequence[Chat], tokenizer: Any, *, positions: int | None) -> l
     return encoded
 
 
-def _encode(chat: Chat, tokenizer: Any) -> list[int]:
-    if not tokenizer.chat_template:
+def _encode(chat: Chat, tokenizer: Any, template: str | None) -> list[int]:
+    if not template and not getattr(tokenizer, "chat_template", None):
         return list(tokenizer.encode("\n\n".join(turn["content"] for turn in chat), verbose=False))
-    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    text = tokenizer.apply_chat_template(
+        chat, chat_template=template, add_generation_prompt=True, tokenize=False
+    )
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -104,8 +104,7 @@ def from_vllm(
     from thrud import vllm_engine
     from thrud.bench.serve.setups import from_config
 
-    # A drafter changes no reply, and may name the very file that is being made.
-    launch = vllm_engine.alone(from_config(config)).with_drafts(0)
+    launch = vllm_engine.alone(from_config(config)).with_drafts(0)  # They change no reply.
     template = launch.file_options.get("chat-template")
     if template and "{" not in template:
         template = Path(template).read_text(encoding="utf-8-sig")
@@ -113,8 +112,7 @@ def from_vllm(
         from vllm import SamplingParams
 
         model, tokenizer = llm.llm_engine.vllm_config.model_config, llm.get_tokenizer()
-        tokenizer.chat_template = template or getattr(tokenizer, "chat_template", None)
-        prompts = encode(chats, tokenizer, positions=model.max_model_len)
+        prompts = encode(chats, tokenizer, positions=model.max_model_len, template=template)
         defaults = llm.get_default_sampling_params()
         parameters = SamplingParams(
             n=sampling.replies if sampling.temperature > 0 else 1,

@@ -1,0 +1,132 @@
+"""Children that run real engines with the swaps on."""
+
+import contextlib
+import random
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import engines
+import torch
+
+
+def first_draft_counts(llm):
+    metrics = {metric.name: metric for metric in llm.get_metrics()}
+    accepted = metrics["vllm:spec_decode_num_accepted_tokens_per_pos"].values[0]
+    return torch.tensor([accepted, metrics["vllm:spec_decode_num_drafts"].value])
+
+
+def drafted_replies(llm, prompts, tokens, temperature):
+    """Returns the replies, and the share of first drafts that were accepted."""
+    from vllm import SamplingParams
+
+    options = {"temperature": temperature, "max_tokens": tokens, "ignore_eos": True}
+    samplings = [SamplingParams(seed=seed, **options) for seed in range(len(prompts))]
+    before = first_draft_counts(llm)
+    done = llm.generate([{"prompt_token_ids": p} for p in prompts], samplings, use_tqdm=False)
+    accepted, drafts = (first_draft_counts(llm) - before).tolist()
+    return [list(x.outputs[0].token_ids) for x in done], accepted / drafts
+
+
+def acceptance(model, prompts, *, tokens, temperatures):
+    """A model drafts for itself: with THRUD_DRAFT_VOCAB, a shuffled whole one, and its own head."""
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as kernels
+
+    from thrud.integrations.vllm.weights import drafter
+    from thrud.integrations.vllm.weights.options import DraftVocab
+
+    if not engines.ON_GPU:  # Triton's interpreter has no libdevice.
+        kernels.tldevice = SimpleNamespace(log1p=lambda x: kernels.tl.log(1 + x))
+    trim, stock_heads = drafter.trim, {}
+
+    def remember_and_trim(draft_model, *args):
+        stock_heads[draft_model] = draft_model.lm_head
+        trim(draft_model, *args)
+
+    speculation = {"method": "draft_model", "model": model, "num_speculative_tokens": 1}
+    sampling = "probabilistic" if any(temperatures) else "greedy"
+    options = {
+        "speculative_config": speculation | {"draft_sample_method": sampling},
+        "attention_backend": "THRUD",
+        "enable_prefix_caching": False,
+        "enforce_eager": True,  # A graph would keep the first head.
+        "compilation_config": {"custom_ops": ["none"]},
+        "max_model_len": 256,
+    }
+    with (
+        mock.patch.object(drafter, "trim", remember_and_trim),
+        engines.running(model, **options) as llm,
+    ):
+        ((draft_model, stock_head),) = stock_heads.items()
+        size = stock_head.org_vocab_size
+        runs = {("trimmed", t): drafted_replies(llm, prompts, tokens, t) for t in temperatures}
+        draft_model.lm_head = stock_head
+        few = prompts[:8]  # Nearly every draft is accepted, so the rate needs few of them.
+        runs |= {("untrimmed", t): drafted_replies(llm, few, tokens, t) for t in temperatures}
+        shuffled = random.Random(0).sample(range(size), size)
+        trim(draft_model, DraftVocab(Path(), shuffled, size, default_size=False))
+        runs |= {("shuffled", t): drafted_replies(llm, few, tokens, t) for t in temperatures}
+        return runs
+
+
+def look_at_heads(worker):
+    """The formats of one rank's heads, and their logits for the same hidden states."""
+    from thrud.integrations.vllm.weights.head import heads
+
+    generator = torch.Generator().manual_seed(0)
+    found = []
+    for model in (worker.get_model(), worker.get_draft_model()):
+        (head,) = set(heads(model).values())
+        hidden = torch.randn(3, head.embedding_dim, generator=generator.manual_seed(0))
+        with torch.inference_mode():
+            logits = model.compute_logits(hidden.to(worker.device, torch.bfloat16))
+        weight = getattr(head.quant_method, "weight", head.weight)
+        found.append((type(weight).__name__, weight.shape[0], len(head.weight), logits.tolist()))
+    return found
+
+
+def assert_trimmed_copy(target_logits, draft_logits, kept):
+    target, draft = torch.tensor(target_logits), torch.tensor(draft_logits)
+    assert target.isfinite().all()
+    assert (~draft.isneginf()).nonzero()[:, 1].tolist() == kept * len(draft)
+    torch.testing.assert_close(draft[:, kept], target[:, kept], rtol=0.01, atol=0.01)
+
+
+def generate(model, *, save_to=None, **options):
+    from thrud.integrations.vllm import save_calibration
+
+    with engines.running(model, **options) as llm:
+        run = engines.exercise(llm, [engines.prompt_rounds()[0][1:]])
+        if save_to:
+            save_calibration(llm, save_to)
+        ranks = llm.collective_rpc(look_at_heads)
+        refusal = None
+        try:
+            llm.collective_rpc("reload_weights")
+        except Exception as error:
+            refusal = str(error)
+        return run, ranks, refusal
+
+
+def load_only(model, **options):
+    """Stops once the models are loaded, since no stock backend may be able to run here."""
+    from vllm.v1.executor.abstract import Executor
+
+    ranks = []
+
+    def stop(executor):
+        ranks.extend(executor.collective_rpc(lambda x: (look_at_heads(x), x.thrud_swaps)))
+        raise InterruptedError
+
+    with (
+        mock.patch.object(Executor, "determine_available_memory", stop),
+        contextlib.suppress(InterruptedError),
+    ):
+        engines.start(model, **options)
+    return ranks[0]
+
+
+def build_vocabulary(config, out, prompts):
+    from thrud.draft_vocab import Sampling, build
+
+    return build(config=config, out=out, prompts=prompts, sampling=Sampling(1, 8, temperature=0))
