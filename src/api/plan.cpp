@@ -61,9 +61,7 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
           .stages = occupancy.stages,
           .warpgroup_bytes = tile_shape.bytes(occupancy.stages),
           .shared_bytes = platform::shared_bytes(gpu.platform, tile_shape, occupancy),
-          .prefetched_tiles = occupancy.stages / 2,
-          .merge_threads =
-              kWarpgroupThreads * (tile > 16 && occupancy.warpgroups < kMostWarpgroups ? 2 : 1),
+          .prefetched_tiles = std::max(occupancy.stages / 4, 1),
           .reads_once = true,
           .clears_unowned_rows = false};
 }

@@ -55,7 +55,7 @@ struct TileShape {
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
     const int outputs = rows * head_dim / kWarpgroupThreads;
-    if (outputs + rows <= (format_info(format).packed ? 64 : 40)) return kMostWarpgroups;
+    if (outputs + rows <= (format_info(format).key_bits < 16 ? 64 : 40)) return kMostWarpgroups;
     return outputs <= 48 ? 3 : 2;
   }
 };
@@ -85,7 +85,6 @@ struct TileLaunch {
   int32_t warpgroup_bytes;
   int32_t shared_bytes;      // Of a block, which has schedule.largest_team warpgroups.
   int32_t prefetched_tiles;  // Into L2, while the previous kernel is still running.
-  int32_t merge_threads;
   bool reads_once;           // No other row tile is expected to want the same keys and values.
   bool clears_unowned_rows;  // One launch of a call does.
 };

@@ -9,7 +9,7 @@ namespace {
 constexpr int kKiB = 1024;
 
 constexpr Tuning kTuned{
-    .resident_bytes = 76 * kKiB, .overhead_rows = 24, .bytes_for_two = 360, .lead = 4};
+    .bytes_in_flight = 48 * kKiB, .overhead_rows = 24, .bytes_for_two = 320, .lead = 4};
 
 // clang-format off
 constexpr std::array kPlatforms{
@@ -54,8 +54,7 @@ Occupancy occupancy(const Platform& platform, const TileShape& tile, bool batch_
       std::min(two_will_do && !batch_invariant ? 2 : tile.most_warpgroups(), fitting);
   if (warpgroups == 0) return {0, 0};
 
-  const int resident = tuning.resident_bytes * (kRowTiles[0] + tuning.overhead_rows) / rows;
-  const int tiles = (resident / warpgroups + tile_bytes / 2 - 1) / tile_bytes;
+  const int tiles = ceil_div(tuning.bytes_in_flight, warpgroups * tile_bytes);
   int stages = std::clamp(2 * tiles, kMinStages, kMaxStages);
   while (warpgroups * tile.bytes(stages) > platform.shared_per_block) stages -= 2;
   return {warpgroups, stages};

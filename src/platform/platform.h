@@ -10,9 +10,9 @@ namespace thrud::platform {
 
 // Measured on an H100 (docs/kernels.md). Other GPUs scale from it by their shared memory.
 struct Tuning {
-  // Of stages, on each multiprocessor. More only lengthens the queues. This is for the narrowest
-  // tile, and others get less: they have more of q to load from behind those queues.
-  int resident_bytes;
+  // Each multiprocessor has at least this much on its way from memory, in whole tiles. More only
+  // lengthens the queues in which q and the merge wait.
+  int bytes_in_flight;
 
   // A tile takes as long to work through as if it had this many more rows: unpacking and barriers.
   int overhead_rows;

@@ -9,7 +9,8 @@ constexpr Kernels kBuilt[] = {
 #include "built_kernels.inc"
 };
 
-constexpr int kMostMergeThreads = 2 * kWarpgroupThreads;
+// Few enough to wait beside a narrow tile kernel.
+constexpr int kMergeRegisters = 80;
 
 const Kernels& kernels_for(const Cache& cache) {
   for (const Kernels& kernels : kBuilt) {
@@ -19,18 +20,21 @@ const Kernels& kernels_for(const Cache& cache) {
        cache.head_dim, " out of this build");
 }
 
+// A block has the jobs that one block of the tile kernel left, so multiprocessors that had no work
+// there are soon free for the next kernel. `size` warpgroups take each.
 template <int kDim>
-__global__ void __launch_bounds__(kMostMergeThreads, 3)
+__global__ void __maxnreg__(kMergeRegisters)
     merge_pieces(const __grid_constant__ AttentionProblem problem,
-                 const __grid_constant__ Partials partials) {
+                 const __grid_constant__ Partials partials, int size) {
+  const int team = size == 1 ? Warpgroup::index() : Warpgroup::index() / 2;
   ptx::take_turn();
-  const MergeJob job = partials.merge_jobs[blockIdx.x];
-  run_merge<kDim>(problem, job, partials);
+  const MergeJob job = partials.merge_jobs[team * gridDim.x + blockIdx.x];
+  run_merge<kDim>(problem, job, partials, {size, Warpgroup::index() - team * size});
 }
 
 // Batch-invariant pieces follow from the request: blockIdx.x is a request and KV head.
 template <int kDim>
-__global__ void __launch_bounds__(kMostMergeThreads, 2)
+__global__ void __launch_bounds__(2 * kWarpgroupThreads, 2)
     merge_invariant_pieces(const __grid_constant__ AttentionProblem problem,
                            const __grid_constant__ Schedule schedule,
                            const __grid_constant__ Partials partials) {
@@ -46,22 +50,25 @@ __global__ void __launch_bounds__(kMostMergeThreads, 2)
     const Piece first = invariant_piece(problem, schedule, work, item, 0);
     run_merge<kDim>(
         problem, merge_job(first, kDim, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)),
-        partials);
+        partials, {static_cast<int>(blockDim.x) / kWarpgroupThreads, Warpgroup::index()});
   }
 }
 
 template <int kDim>
 void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
                   const Queue& queue) {
+  const Schedule& schedule = tile.schedule;
+  const int size = schedule.row_tile > 16 && schedule.largest_team <= 2 ? 2 : 1;
+  const int threads = size * kWarpgroupThreads;
   if (problem.batch_invariant) {
+    // In a small batch one long request may have most of the pieces.
     const int items = problem.requests * problem.cache.kv_heads;
-    const int shares = greater(4 * kWarpgroupThreads / tile.merge_threads * queue.sm_count / items,
-                               items < 256 ? 8 : 1);
-    launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), tile.merge_threads}, problem,
-                                         tile.schedule, partials);
+    const int shares = greater(4 / size * queue.sm_count / items, problem.requests <= 32 ? 4 : 1);
+    launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), threads}, problem, schedule,
+                                         partials);
   } else {
-    launch<merge_pieces<kDim>>(queue, {dim3(tile.schedule.workers), tile.merge_threads}, problem,
-                               partials);
+    launch<merge_pieces<kDim>>(queue, {dim3(queue.sm_count), schedule.largest_team * threads},
+                               problem, partials, size);
   }
 }
 

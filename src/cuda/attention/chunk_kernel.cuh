@@ -113,21 +113,22 @@ class ChunkReader {
     Scores scores;
     multiply_first_keys(products);
     ring.release(0);
-    find_scores(scores, products, 0);
+    find_scores(softmax, scores, products, 0);
     for (uint32_t tile = 0; tile < tiles; ++tile) {
       const uint32_t next_keys = wait_for_next(tile, tiles);
       ptx::pin(scores);
       ptx::wgmma_begin();
       multiply_keys(products, next_keys);
       Weights weights;
-      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], weights);
+      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], problem_.softcap,
+                     weights);
       ptx::pin(output_);
       ptx::wgmma_begin();
       multiply_values(weights, 2 * tile + 1);
       ptx::wgmma_wait<1>();
       ptx::pin(products);
       ring.release(2 * tile + 2);
-      find_scores(scores, products, next_keys / 2);
+      find_scores(softmax, scores, products, next_keys / 2);
       ptx::pin(scores);
       ptx::wgmma_wait<0>();
       ptx::pin(output_);
@@ -143,9 +144,10 @@ class ChunkReader {
     ptx::pin(products);
   }
 
-  THRUD_DEVICE void find_scores(Scores& scores, const Scores& products, uint32_t tile) const {
-    Softmax::scale(scores, products, shared_.maps + warp_row(),
-                   shared_.ring.key_scales[Ring::slot_of(tile)], problem_.softcap);
+  THRUD_DEVICE void find_scores(const Softmax& softmax, Scores& scores, const Scores& products,
+                                uint32_t tile) const {
+    softmax.scale(scores, products, shared_.maps + warp_row(),
+                  shared_.ring.key_scales[Ring::slot_of(tile)], problem_.softcap);
     const int position = (shared_.piece.tiles.begin + static_cast<int>(tile)) * kTileTokens;
     if (needs_mask(shared_.view.by_all, position, kTileTokens)) {
       Softmax::mask(scores, position, shared_.seen + warp_row());
@@ -170,9 +172,10 @@ class ChunkReader {
     for (uint32_t tile = 0; tile < tiles; ++tile) {
       ptx::pin(scores);
       ring.release(2 * tile);
-      find_scores(scores, scores, tile);
+      find_scores(softmax, scores, scores, tile);
       Weights weights;
-      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], weights);
+      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], problem_.softcap,
+                     weights);
 
       const uint32_t next_keys = wait_for_next(tile, tiles);
       ptx::sync_threads(kFirstTurn + reader_, kReaderThreads);
@@ -319,7 +322,7 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     if (shared.piece.rows == 0) return;
 
     using Reader = ChunkReader<kFormat, kDim>;
-    constexpr int kReaderRegisters = format_info(kFormat).packed && kDim >= 128 ? 232 : 216;
+    constexpr int kReaderRegisters = format_info(kFormat).packed ? 232 : 216;
     if (ptx::warp_index() < kTileBlocks) {
       ptx::give_up_registers<504 - kChunkReaders * kReaderRegisters>();
       ChunkFiller<kFormat, kDim>(

@@ -34,7 +34,7 @@ struct ChunkRing {
 
   THRUD_DEVICE void init() {
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(Codec<kFormat, kDim>::kSixteenBit ? kWarpgroupThreads : kTileBlocks);
+      filled[slot].init(kWarpgroupThreads);
       emptied[slot].init(kChunkReaders * kTileBlocks);
     }
     bad_pages = {};
@@ -139,7 +139,7 @@ class ChunkFiller {
     using Decoder =
         std::conditional_t<kPart == Part::kKey, typename Pages::Keys, typename Pages::Values>;
     constexpr int kSlices = kDim / kGroupChannels;
-    constexpr int kAhead = lesser(kSlices, 2);
+    constexpr int kAhead = lesser(kSlices, Pages::kPacked || kSlices == 2 ? 2 : 1);
     const SharedAddress stored = pipeline_.own_block(pipeline_.template wait<kPart>());
     typename Decoder::template Stored<4> words[kSlices];
 #pragma unroll
@@ -163,8 +163,8 @@ class ChunkFiller {
     if (!Pages::kPacked && kPart == Part::kValue && has_unseen(position)) {
       clear_unseen(position, block);
     }
+    ring_.filled[Ring::slot_of(step)].arrive();
     __syncwarp();
-    if (ptx::lane_index() == 0) ring_.filled[Ring::slot_of(step)].arrive();
     pipeline_.template release<kPart>();
   }
 

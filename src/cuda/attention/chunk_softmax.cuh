@@ -1,5 +1,8 @@
 // The running softmax of the long-chunk kernel. Query rows are the accumulator's rows here, so a
 // lane has 16 tokens of each of two, and four lanes have a row to themselves.
+//
+// Instructions are the limit. So while all of a warp's anchors are small enough for one float to
+// hold each well, scores are made with the anchor already taken off, at no cost.
 #pragma once
 
 #include "cuda/attention/anchor.cuh"
@@ -14,14 +17,14 @@ class ChunkSoftmax {
   using Weights = Fragment[kTileTokens / 16];
 
   // `maps` begins at the warp's first row.
-  THRUD_DEVICE static void scale(Scores& scores, const Scores& products, const ScoreMap* maps,
-                                 const float* key_scales, float softcap) {
+  THRUD_DEVICE void scale(Scores& scores, const Scores& products, const ScoreMap* maps,
+                          const float* key_scales, float softcap) const {
 #pragma unroll
     for (int i = 0; i < kTileTokens / 2; ++i) {
       const ScoreMap map = maps[accumulator_row(i)];
-      scores[i] = Codec::kPacked
-                      ? fmaf(products[i] * for_token(key_scales, i), map.factor, map.offset)
-                      : __fmul_rn(products[i], map.factor);
+      const float product = Codec::kPacked ? products[i] * for_token(key_scales, i) : products[i];
+      scores[i] =
+          fmaf(product, map.factor, (Codec::kPacked ? map.offset : 0) - taken_off(row_of(i)));
     }
     if (softcap == 0) return;
 #pragma unroll
@@ -40,13 +43,19 @@ class ChunkSoftmax {
 
   // Makes the tile's weights, rescaling `output` first if an anchor of this warp must move.
   template <int kSize>
-  THRUD_DEVICE void update(const Scores& scores, float (&output)[kSize], const float* value_scales,
-                           Weights& weights) {
+  THRUD_DEVICE void update(Scores& scores, float (&output)[kSize], const float* value_scales,
+                           float softcap, Weights& weights) {
     float terms[2];
-    if (__any_sync(ptx::kAllLanes, weigh(scores, value_scales, weights, terms)) != 0) {
+    const bool passed = relative_ ? weigh<true>(scores, value_scales, weights, terms)
+                                  : weigh<false>(scores, value_scales, weights, terms);
+    if (__any_sync(ptx::kAllLanes, passed) != 0) {
       asm volatile("" ::: "memory");  // Reload the scales: keeping them for this would spill.
+#pragma unroll
+      for (int i = 0; i < kTileTokens / 2; ++i) scores[i] += taken_off(row_of(i));
       move_anchors(scores, output, value_scales);
-      weigh(scores, value_scales, weights, terms);
+      const bool small = fmaxf(fabsf(anchors_[0].score), fabsf(anchors_[1].score)) < kSmallAnchor;
+      relative_ = __all_sync(ptx::kAllLanes, small && softcap == 0) != 0;
+      weigh<false>(scores, value_scales, weights, terms);
     }
     sums_[0] += terms[0];
     sums_[1] += terms[1];
@@ -60,7 +69,13 @@ class ChunkSoftmax {
   [[nodiscard]] THRUD_DEVICE const Anchor& anchor(int row) const { return anchors_[row]; }
 
  private:
+  static constexpr float kSmallAnchor = 512;
+
   THRUD_DEVICE static int row_of(int i) { return i / 2 % 2; }
+
+  [[nodiscard]] THRUD_DEVICE float taken_off(int row) const {
+    return relative_ ? anchors_[row].score + anchors_[row].shift : 0;
+  }
 
   THRUD_DEVICE static float for_token(const float* scales, int i) {
     const float2 pair = *reinterpret_cast<const float2*>(scales + accumulator_column(i - i % 2));
@@ -70,15 +85,17 @@ class ChunkSoftmax {
   // True if a weight is past the limit. Looking at the rounded weights takes half the instructions;
   // a term too large for the denominator can hide behind a value scale of 0, so the sums are
   // checked.
+  template <bool kRelative>
   THRUD_DEVICE bool weigh(const Scores& scores, const float* value_scales, Weights& weights,
                           float (&terms)[2]) const {
     uint32_t heaviest = 0;
     terms[0] = terms[1] = 0;
 #pragma unroll
     for (int i = 0; i < kTileTokens / 2; i += 2) {
-      const Anchor& anchor = anchors_[row_of(i)];
-      float2 term{ptx::exp2_fast(anchor.exponent(scores[i])),
-                  ptx::exp2_fast(anchor.exponent(scores[i + 1]))};
+      const auto term_of = [&](float score) {
+        return ptx::exp2_fast(kRelative ? score : anchors_[row_of(i)].exponent(score));
+      };
+      const float2 term{term_of(scores[i]), term_of(scores[i + 1])};
       const uint32_t pair = Codec::kPacked
                                 ? ptx::pack(Codec::kType, term.x * for_token(value_scales, i),
                                             term.y * for_token(value_scales, i + 1))
@@ -124,6 +141,7 @@ class ChunkSoftmax {
 
   Anchor anchors_[2] = {Anchor::none(), Anchor::none()};
   float sums_[2] = {};
+  bool relative_ = false;
 };
 
 }  // namespace thrud::cuda

@@ -97,7 +97,7 @@ struct PlainRows {
   // A weight of 0 does not hide a NaN, so values that nobody sees must go. A lane clears half a
   // row.
   THRUD_DEVICE static void clear_token(SharedAddress block) {
-    const int lane = ptx::lane_index();
+    const auto lane = static_cast<int>(ptx::here(threadIdx.x) % ptx::kWarpSize);
 #pragma unroll 1
     for (int chunk = lane / kBlockTokens; chunk < kChunks; chunk += 2) {
       ptx::store_shared(block + offset(lane % kBlockTokens, chunk), uint4{});

@@ -127,19 +127,18 @@ THRUD_DEVICE void merge_as(const AttentionProblem& problem, const MergeJob& job,
   }
 }
 
-// By a whole block. The order of additions follows from the number of pieces alone.
+// The order of additions follows from the number of pieces alone.
 template <int kDim>
 THRUD_DEVICE void run_merge(const AttentionProblem& problem, const MergeJob& job,
-                            const Partials& partials) {
+                            const Partials& partials, const Team& team) {
   constexpr int kBatch = 9;  // A long request is often in a few more pieces than a power of two.
-  const Team block{static_cast<int>(blockDim.x) / kWarpgroupThreads, Warpgroup::index()};
   if (job.item.count > 4) {
     const int log_ways = lesser(32 - __clz((job.item.count - 1) / kBatch), 4);
-    merge_as<kDim, 1, kBatch>(problem, job, partials, log_ways, block);
+    merge_as<kDim, 1, kBatch>(problem, job, partials, log_ways, team);
   } else if (job.item.count > 2) {
-    merge_as<kDim, 2, 4>(problem, job, partials, 0, block);
+    merge_as<kDim, 2, 4>(problem, job, partials, 0, team);
   } else {
-    merge_as<kDim, 4, 2>(problem, job, partials, 0, block);
+    merge_as<kDim, 4, 2>(problem, job, partials, 0, team);
   }
 }
 
