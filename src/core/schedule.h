@@ -36,7 +36,6 @@ struct Schedule {
   int32_t max_partial_rows;  // Of a request.
 
   int32_t cost_shift = 0;  // A unit of cost is 2^cost_shift tiles. See with_costs_that_fit().
-  int32_t piece_bias = 2;
 };
 
 // ---- The cost of a request ---------------------------------------------------------------------
@@ -75,7 +74,7 @@ THRUD_SHARED int invariant_piece_tiles(const AttentionProblem& problem, const Sc
       schedule.max_pieces);
   int length = 2;
   THRUD_KEEP_LOOP
-  while (length * length < tiles * schedule.piece_bias / 4) length *= 2;
+  while (2 * length * length < tiles) length *= 2;
   return greater(length, static_cast<int>(ceil_div<uint32_t>(tiles, most)));
 }
 

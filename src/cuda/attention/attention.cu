@@ -9,8 +9,7 @@ constexpr Kernels kBuilt[] = {
 #include "built_kernels.inc"
 };
 
-// Few enough to wait beside a narrow tile kernel.
-constexpr int kMergeRegisters = 80;
+constexpr int kMostMergeThreads = 2 * kWarpgroupThreads;
 
 const Kernels& kernels_for(const Cache& cache) {
   for (const Kernels& kernels : kBuilt) {
@@ -20,21 +19,22 @@ const Kernels& kernels_for(const Cache& cache) {
        cache.head_dim, " out of this build");
 }
 
-// A block has the jobs that one block of the tile kernel left, so multiprocessors that had no work
-// there are soon free for the next kernel. `size` warpgroups take each.
+THRUD_DEVICE Team whole_block() {
+  return {static_cast<int>(blockDim.x) / kWarpgroupThreads, Warpgroup::index()};
+}
+
 template <int kDim>
-__global__ void __maxnreg__(kMergeRegisters)
+__global__ void __launch_bounds__(kMostMergeThreads, 3)
     merge_pieces(const __grid_constant__ AttentionProblem problem,
-                 const __grid_constant__ Partials partials, int size) {
-  const int team = size == 1 ? Warpgroup::index() : Warpgroup::index() / 2;
+                 const __grid_constant__ Partials partials) {
   ptx::take_turn();
-  const MergeJob job = partials.merge_jobs[team * gridDim.x + blockIdx.x];
-  run_merge<kDim>(problem, job, partials, {size, Warpgroup::index() - team * size});
+  const MergeJob job = partials.merge_jobs[blockIdx.x];
+  run_merge<kDim>(problem, job, partials, whole_block());
 }
 
 // Batch-invariant pieces follow from the request: blockIdx.x is a request and KV head.
 template <int kDim>
-__global__ void __launch_bounds__(2 * kWarpgroupThreads, 2)
+__global__ void __launch_bounds__(kMostMergeThreads, 2)
     merge_invariant_pieces(const __grid_constant__ AttentionProblem problem,
                            const __grid_constant__ Schedule schedule,
                            const __grid_constant__ Partials partials) {
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads, 2)
     const Piece first = invariant_piece(problem, schedule, work, item, 0);
     run_merge<kDim>(
         problem, merge_job(first, kDim, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)),
-        partials, {static_cast<int>(blockDim.x) / kWarpgroupThreads, Warpgroup::index()});
+        partials, whole_block());
   }
 }
 
@@ -63,12 +63,11 @@ void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const
   if (problem.batch_invariant) {
     // In a small batch one long request may have most of the pieces.
     const int items = problem.requests * problem.cache.kv_heads;
-    const int shares = greater(4 / size * queue.sm_count / items, problem.requests <= 32 ? 4 : 1);
+    const int shares = greater(4 / size * queue.sm_count / items, items <= 256 ? 8 : 1);
     launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), threads}, problem, schedule,
                                          partials);
   } else {
-    launch<merge_pieces<kDim>>(queue, {dim3(queue.sm_count), schedule.largest_team * threads},
-                               problem, partials, size);
+    launch<merge_pieces<kDim>>(queue, {dim3(schedule.workers), threads}, problem, partials);
   }
 }
 
