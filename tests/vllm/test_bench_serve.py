@@ -47,6 +47,28 @@ def test_a_configs_baseline_keeps_its_drafter_but_not_thrud(config, tmp_path):
     assert speculation == {"method": "dspark", "num_speculative_tokens": 3}
 
 
+def test_a_folders_variables_reach_its_server_and_thrud_is_off_in_its_baseline(tmp_path):
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    (tmp_path / ".env").write_text("THRUD_LM_HEAD=fp8\n")
+    launch = parse(f"{tmp_path} --seed 3")
+    assert launch.arguments(tmp_path)[-2:] == ["--seed", "3"]
+    assert launch.environment == {"THRUD_LM_HEAD": "fp8"}
+    assert launch.baseline().environment["THRUD_DISABLE"] == "1"
+
+
+def rate_of(*starts):
+    """Each reply has its first token after a second, and 100 more in the next two."""
+    from thrud.bench.serve.client import RequestFuncOutput, decode_rate
+
+    timing = {"ttft": 1, "latency": 3, "output_tokens": 101}
+    return decode_rate([RequestFuncOutput(start_time=start, **timing) for start in starts])
+
+
+@pytest.mark.parametrize(("starts", "rate"), [((5, 5), 100), ((5, 7), 50)])
+def test_requests_that_take_turns_are_no_faster_than_one(in_vllm, starts, rate):
+    assert in_vllm(rate_of, *starts) == rate
+
+
 def test_zero_drafts_removes_the_drafter_and_some_default_to_ngram(config):
     plain = config.with_drafts(0)
     assert not plain.has("speculative-config")

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.bench.serve import Result, compare
+from thrud.bench.serve.setups import is_url
 from thrud.generate.prompt import read_prompt
 
 
@@ -21,8 +22,8 @@ def serve(
     setups: Annotated[
         list[str],
         typer.Argument(
-            help="Each a model, a `vllm serve` YAML file or a running server's URL. Quote a model "
-            "or file together with its own vLLM flags. Flags after -- go to every server."
+            help="Each a model, a config of `thrud serve` or a running server's URL. Quote a model "
+            "or config together with its own vLLM flags. Flags after -- go to every server."
         ),
     ],
     *,
@@ -39,10 +40,13 @@ def serve(
     ] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
 ) -> None:
-    """Compare vLLM set-ups: tokens/s, time to first token, acceptance and cache tokens."""
+    """Compare vLLM set-ups: tokens/s, time to first token, acceptance and cache tokens.
+
+    Example: thrud bench serve HuggingFaceTB/SmolLM2-135M-Instruct --context 1K --concurrency 1,4
+    """
     flags_start = next((i for i, word in enumerate(setups) if word.startswith("-")), len(setups))
     if flags_start == 0:
-        raise ValueError("give a model, a YAML file or a URL before vLLM's flags")
+        raise ValueError("give a model, a config or a URL before vLLM's flags")
     if json_file is not None:
         check_writable(json_file)
     measuring = compare(
@@ -65,7 +69,7 @@ def serve(
         if results:
             _print(results)
         if results and json_file is not None:
-            _save(results, json_file)
+            _save(results, json_file, local=not any(map(is_url, setups[:flags_start])))
 
 
 def _numbers(flag: str, text: str, *, least: int) -> list[int]:
@@ -106,7 +110,14 @@ def _case(result: Result) -> tuple[int, int, int]:
     return result.context, result.concurrency, result.drafts
 
 
-def _save(results: Sequence[Result], path: Path) -> None:
+def _save(results: Sequence[Result], path: Path, *, local: bool) -> None:
     rows = [dataclasses.asdict(result) for result in results]
     report = {"kind": "thrud bench serve", "version": 1, "results": rows}
+    if local:  # A running server may be anywhere.
+        import torch
+
+        from thrud.bench.attention.machine import describe_machine
+
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        report["machine"] = describe_machine(device)
     write_atomically(path, json.dumps(report, indent=1).encode() + b"\n")

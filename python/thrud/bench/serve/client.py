@@ -46,6 +46,13 @@ def measure(
         raise ConnectionError(f"{url} does not answer as a vLLM server: {error}") from None
 
 
+def decode_rate(replies: Sequence[RequestFuncOutput]) -> float:
+    """Not a sum of each reply's own rate, which would count requests that took turns twice."""
+    first = min(reply.start_time + reply.ttft for reply in replies)
+    last = max(reply.start_time + reply.latency for reply in replies)
+    return float(sum(reply.output_tokens - 1 for reply in replies) / (last - first))
+
+
 class _Client:
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
         self._url = url
@@ -75,7 +82,7 @@ class _Client:
             for name in ("drafts", "draft_tokens", "accepted_tokens")
         )
         return Measurement(
-            tokens_per_second=sum((r.output_tokens - 1) / (r.latency - r.ttft) for r in decodes),
+            tokens_per_second=decode_rate(decodes),
             seconds_to_first_token=statistics.fmean(reply.ttft for reply in prefills),
             drafts=round(drafted / steps) if steps else 0,
             acceptance=accepted / drafted if drafted else None,

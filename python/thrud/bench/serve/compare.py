@@ -15,7 +15,7 @@ class Result:
     context: int
     concurrency: int
     drafts: int
-    tokens_per_second: float  # All requests together, after their first tokens.
+    tokens_per_second: float  # All requests together, from the first token to the last.
     seconds_to_first_token: float  # The mean, with all prompts sent at once to a cold cache.
     acceptance: float | None  # The share of drafted tokens that were accepted.
     cache_tokens: int | None  # vLLM's own count.
@@ -35,11 +35,12 @@ def compare(
     """Yields each result as it is measured, the baseline's first. One server runs at a time.
 
     Args:
-        setups: Each a running server's URL; or a model or a `vllm serve` YAML file, optionally
-            followed by flags. A model runs on Thrud with fp6 unless its flags say otherwise.
+        setups: Each a running server's URL; or a model, a YAML file, a config folder or a
+            preset, optionally followed by flags. A model runs on Thrud with fp6 unless its flags
+            say otherwise.
         drafts: Starts each server once for each number. By default a set-up runs as it is.
         text: What the prompts are cut from. By default, Python's own library.
-        baseline: Whether to begin with the first model or file on vLLM's own backend with fp8.
+        baseline: Whether to begin with the first model or config on vLLM's own backend with fp8.
             By default, only when there is nothing else to compare it with.
         flags: More of vLLM's flags, for every server that is started.
     """

@@ -30,6 +30,7 @@ def serving(launch: Launch) -> Iterator[str]:
         with log.open("wb") as sink:
             process = subprocess.Popen(
                 command + launch.arguments(Path(scratch)),
+                env=os.environ | launch.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,

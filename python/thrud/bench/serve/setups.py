@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-MAX_CONFIG_BYTES = 2**20
+from thrud.serve import config
 
 _SHORT_FLAGS = {"sc": "speculative-config", "ac": "attention-config"}
 
@@ -29,6 +29,7 @@ class Launch:
     model: str | None
     file_options: dict[str, Any] = field(default_factory=dict)
     flags: dict[str, list[str]] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)  # Added to this process's own.
 
     def has(self, key: str) -> bool:
         return key in self.flags or key in self.file_options
@@ -51,6 +52,11 @@ class Launch:
         return self.with_option("speculative-config", speculation if count else None)
 
     def baseline(self) -> "Launch":
+        """The same without Thrud, whose weight swaps need no backend and so no flag."""
+        environment = self.environment | {"THRUD_DISABLE": "1"}
+        return dataclasses.replace(self.on_stock_fp8(), environment=environment)
+
+    def on_stock_fp8(self) -> "Launch":
         """The same on vLLM's own choice of backend, with an fp8 cache."""
         stock = dataclasses.replace(self, name="stock fp8").with_option("attention-backend", None)
         for key, names in (
@@ -82,15 +88,19 @@ class Launch:
             raise ValueError(f"{self.name}: --{key} is not a JSON object: {value}") from None
 
 
+def is_url(text: str) -> bool:
+    return text.strip().lower().startswith(("http://", "https://"))
+
+
 def parse(text: str, common_flags: Sequence[str] = ()) -> RunningServer | Launch:
-    """`text` is a URL; or a model or YAML file, followed by any of vLLM's flags."""
+    """`text` is a URL; or a model or a config of `thrud serve`, followed by any of vLLM's flags."""
     text = text.strip()
-    if text.lower().startswith(("http://", "https://")):
+    if is_url(text):
         return RunningServer(text, text.rstrip("/").removesuffix("/v1"))
     first, *words = _words(text)
     flags = _flags(words) | _flags(common_flags)
-    if first.lower().endswith((".yaml", ".yml")):
-        return Launch(text, None, _read_config(Path(first).expanduser()), flags)
+    if config.is_config(first):
+        return dataclasses.replace(from_config(Path(first)), name=text, flags=flags)
     launch = Launch(text, first, flags=flags)
     if launch.has("attention-backend") or launch.has("attention-config"):
         return launch
@@ -100,7 +110,10 @@ def parse(text: str, common_flags: Sequence[str] = ()) -> RunningServer | Launch
 
 
 def from_config(path: Path) -> Launch:
-    return Launch(str(path), None, _read_config(path))
+    loaded = config.load(path)
+    if not loaded.options.get("model"):
+        raise ValueError(f"{path} must be a config for `vllm serve`, with a `model` key")
+    return Launch(str(path), None, loaded.options, environment=loaded.environment)
 
 
 def _words(text: str) -> list[str]:
@@ -110,7 +123,7 @@ def _words(text: str) -> list[str]:
     except ValueError as error:
         raise ValueError(f"cannot read the set-up {text!r}: {error}") from None
     if not words or words[0].startswith("-"):
-        raise ValueError(f"the set-up {text!r} must begin with a model, a YAML file or a URL")
+        raise ValueError(f"the set-up {text!r} must begin with a model, a config or a URL")
     return words
 
 
@@ -134,15 +147,3 @@ def _option_name(flag: str) -> str:
     if name.startswith("--"):
         return name[2:].replace("_", "-") + dot + path
     return _SHORT_FLAGS.get(name[1:], name) + dot + path
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES // 2**20} MiB")
-    try:
-        options = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(options, dict) or not options.get("model"):
-        raise ValueError(f"{path} must be a file for `vllm serve --config`, with a `model` key")
-    return {_option_name(f"--{key}"): value for key, value in options.items()}
