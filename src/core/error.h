@@ -18,6 +18,8 @@ class Error : public std::runtime_error {
   Fault fault_;
 };
 
+// By value, so that strings of every length share one instance.
+// NOLINTBEGIN(performance-unnecessary-value-param)
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Fault fault, Parts... parts) {
   std::ostringstream message;
@@ -29,5 +31,6 @@ template <class... Parts>
 void require(bool holds, Parts... parts) {
   if (!holds) fail(Fault::kInvalid, parts...);
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace thrud

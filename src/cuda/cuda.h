@@ -29,7 +29,7 @@ class DeviceScope {
 
  private:
   void* previous_context_ = nullptr;
-  bool switched_ = false;
+  void (*restore_)(void* context) = nullptr;  // Null if the device was current already.
 };
 
 struct Queue {

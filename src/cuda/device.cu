@@ -56,11 +56,6 @@ CUcontext current_context() {
   return context;
 }
 
-auto* context_setter() {
-  static auto* const set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-  return set;
-}
-
 }  // namespace
 
 const DeviceInfo& device_info(int index) {
@@ -80,13 +75,13 @@ DeviceScope::DeviceScope(int index) {
   check(cudaGetDevice(&current), "to find the current GPU");
   if (current == index) return;
   previous_context_ = current_context();
-  context_setter();  // Any failure to find it must come now, not in the destructor.
+  static auto* const set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
   check(cudaSetDevice(index), "to select the GPU");
-  switched_ = true;
+  restore_ = [](void* context) { set(static_cast<CUcontext>(context)); };
 }
 
 DeviceScope::~DeviceScope() {
-  if (switched_) context_setter()(static_cast<CUcontext>(previous_context_));
+  if (restore_ != nullptr) restore_(previous_context_);
 }
 
 void allow_shared_memory(const void* kernel, int device) {

@@ -9,7 +9,7 @@ constexpr int kBlocksPerSm = 2;
 constexpr int kLoadsInFlight = 4;
 
 // The kernel writes here in one case in 2^32, which keeps the compiler from dropping the loads.
-__device__ uint32_t sink;
+[[maybe_unused]] __device__ uint32_t sink;
 
 __global__ void __launch_bounds__(kThreads) read_all(const uint4* data, int64_t count) {
   ptx::take_turn();

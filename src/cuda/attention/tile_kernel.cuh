@@ -14,6 +14,22 @@ THRUD_DEVICE MergeJob& own_job(const Partials& partials) {
   return partials.merge_jobs[Warpgroup::fresh_index() * gridDim.x + blockIdx.x];
 }
 
+// True if another piece may follow. Each warpgroup leaves one job for the merge, if only an empty
+// one.
+template <class Attention>
+THRUD_DEVICE bool finish_piece(Attention& attention, const Work& work, const Partials& partials,
+                               bool has_piece, bool first) {
+  if (!has_piece) {
+    if (is_last_thread() && first) own_job(partials) = {};
+    return false;
+  }
+  attention.run(partials);
+  if (is_last_thread() && work.is_first()) {
+    own_job(partials) = work.merge_share(Attention::kShape.head_dim);
+  }
+  return work.may_have_more();
+}
+
 // Planning takes as long as a short request does. So a block that can start early plans, and finds
 // and prefetches its first pages, while the previous kernel may yet change the lengths and the page
 // table. It then reads those again beside q, and starts over in the rare case that they differ.
@@ -55,14 +71,7 @@ THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& 
       work.team().sync();
     }
 
-    if (!has_piece) {
-      if (is_last_thread() && first) own_job(partials) = {};
-      return;
-    }
-    attention.run(partials);
-    if (is_last_thread() && work.is_first())
-      own_job(partials) = work.merge_share(Attention::kShape.head_dim);
-    if (!work.may_have_more()) return;
+    if (!finish_piece(attention, work, partials, has_piece, first)) return;
     first = false;
     assumed = {};  // Frees its registers for the tiles.
     work.team().sync();
