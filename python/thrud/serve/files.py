@@ -74,7 +74,7 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
         if self._depth > MAX_DEPTH:
-            raise _refusal(_TOO_DEEP, self.get_mark())  # type: ignore[no-untyped-call]
+            raise _refusal(_TOO_DEEP, self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
