@@ -19,7 +19,7 @@ SHIPPED = Path(__file__).parent / "linear_tables"
 
 TILES, TORCH = "tiles", "torch"
 PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-SETTINGS = ("blocks", "tile_rows", "tile_depth", "stages")
+SETTINGS = ("blocks", "tile_rows", "tile_depth", "stages", "cluster")
 
 _MAX_FILE_BYTES = 16 << 20
 _MOST_ROWS_THAT_WIN = 16
@@ -31,6 +31,7 @@ class LinearPlan(NamedTuple):
     kernel: str
     settings: tuple[int, ...] = (0,) * len(SETTINGS)
     measured: bool = False  # From a table, not from the heuristic.
+    needs_constant: bool = False  # It wins only if the weight is marked constant.
 
     @property
     def wins(self) -> bool:
@@ -104,7 +105,8 @@ def _parse(entry: Any) -> tuple[Key, LinearPlan]:
 
     shape = field("n", int), field("k", int), field("residual", bool, False), field("rows", int)
     settings = tuple(field(name, int, 0) for name in SETTINGS)
-    return Key(field("format", str), *shape), LinearPlan(field("kernel", str), settings, True)
+    plan = LinearPlan(field("kernel", str), settings, True, field("needs_constant", bool, False))
+    return Key(field("format", str), *shape), plan
 
 
 def serialize(entries: Entries, device: torch.device) -> bytes:
@@ -114,7 +116,8 @@ def serialize(entries: Entries, device: torch.device) -> bytes:
         settings = {
             name: value for name, value in zip(SETTINGS, plan.settings, strict=True) if value
         }
-        return json.dumps(key._asdict() | {"kernel": plan.kernel} | settings)
+        condition = {"needs_constant": True} if plan.needs_constant else {}
+        return json.dumps(key._asdict() | {"kernel": plan.kernel} | settings | condition)
 
     head = json.dumps({"kind": KIND, "version": VERSION, "device": device_name(device)})
     lines = ",\n".join(line(*item) for item in sorted(entries.items()))
@@ -148,7 +151,7 @@ def _measured(device: torch.device, key: Key) -> LinearPlan | None:
 
 @functools.lru_cache(maxsize=1 << 14)
 def choose(
-    device: torch.device, format: str, n: int, k: int, residual: bool, rows: int
+    device: torch.device, format: str, n: int, k: int, residual: bool, rows: int, constant: bool
 ) -> LinearPlan:
     plain = format in PLAIN_FORMATS.values()
     key = Key(format, n, k, residual, rows)
@@ -157,6 +160,8 @@ def choose(
         nearest += [each._replace(format="bf16") for each in nearest]
     for each in nearest:
         if (plan := _measured(device, each)) is not None:
+            if plan.kernel == TILES and plan.needs_constant and plain and not constant:
+                return LinearPlan(TORCH, measured=True)
             if plan.kernel == TILES or (plan.kernel == TORCH and plain):
                 return plan
             break

@@ -101,6 +101,7 @@ def linear_plan(
     device: Device,
     dtype: torch.dtype = torch.bfloat16,
     residual: bool = False,
+    constant: bool = False,
 ) -> LinearPlan:
     """What `linear` runs for `rows` rows and an aligned [n, k] weight of this dtype.
 
@@ -112,4 +113,4 @@ def linear_plan(
     if k % 8 or (device.type == "cuda" and dtype == torch.float32):
         return LinearPlan(_linear_table.TORCH)
     format = _linear_table.PLAIN_FORMATS[dtype]
-    return _linear_table.choose(device, format, n, k, bool(residual), rows)
+    return _linear_table.choose(device, format, n, k, bool(residual), rows, bool(constant))

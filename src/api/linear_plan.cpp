@@ -6,14 +6,13 @@
 namespace thrud::api {
 namespace {
 
-constexpr int kReservedPerBlock = 1024;  // Of shared memory, by the driver.
 constexpr int kMaxBlocks = 1 << 16;
-constexpr int kMaxDepth = kLinearThreads * kPieceBytes / 2;  // A row of x is one copy a thread.
+constexpr int kMaxDepth = 2048;
 constexpr int kFewestStages = 2;
 
 // Measured on an H100 (docs/linear.md).
 constexpr int kFewestRowsEach = 8;
-constexpr int kNarrowRows = 64;
+constexpr int kRingBytes = 168 << 10;  // More only lengthens the queues.
 constexpr int kWantedStages = 3;
 
 int floor_power(int x) { return static_cast<int>(std::bit_floor(static_cast<unsigned>(x))); }
@@ -24,8 +23,22 @@ int wanted_or(int wanted, int otherwise) { return wanted != 0 ? wanted : otherwi
 void shape_tiles(LinearTiles& tiles, int rows_each, int most_rows, int depth, bool invariant) {
   tiles.rows = ceil_div(rows_each, ceil_div(rows_each, most_rows));
   tiles.depth = depth;
-  const int warps_across = ceil_power(ceil_div(tiles.rows, kNarrowTile.weight_rows));
-  tiles.split = invariant ? kInvariantSplit : std::min(kLinearWarps / warps_across, depth / kSlab);
+  const int warps_across = ceil_power(ceil_div(tiles.rows, kWarpRows));
+  tiles.split = invariant ? kInvariantSplit : std::min(kSummingWarps / warps_across, depth / kSlab);
+}
+
+// Deals the weight's rows to blocks, or to clusters if each can take its rows in one pass.
+void deal_rows(LinearTiles& tiles, const Gpu& gpu, int n, const LinearSettings& settings) {
+  const bool possible =
+      gpu.wgmma && gpu.platform.capability == 90 && !tiles.wide() && !settings.row_invariant;
+  tiles.cluster = possible ? std::min(floor_power(wanted_or(settings.cluster, 1)), kMaxCluster) : 1;
+  for (;; tiles.cluster /= 2) {
+    // Clusters of four do not fill the groups in which a GPU has its multiprocessors.
+    const int usable = tiles.cluster > 2 ? gpu.sm_count * 10 / 11 : gpu.sm_count;
+    const int blocks = wanted_or(settings.blocks, std::min(usable, ceil_div(n, kFewestRowsEach)));
+    tiles.blocks = std::clamp(blocks / tiles.cluster, 1, std::min(n, kMaxBlocks));
+    if (tiles.cluster == 1 || ceil_div(n, tiles.blocks) <= kSummingThreads) return;
+  }
 }
 
 LinearProblem with_weight_rows(LinearProblem problem, int n) {
@@ -40,26 +53,22 @@ LinearLaunch plan_linear(const Gpu& gpu, const LinearProblem& problem,
   const Weight& weight = problem.weight;
   LinearTiles tiles{};
   tiles.bits = weight_bits(weight.format, problem.dtype);
-  tiles.x_rows = std::min(problem.rows, kWideTile.x_rows);
-  tiles.wide = tiles.x_rows > kNarrowTile.x_rows;
-  const bool invariant = settings.row_invariant || tiles.wide;
-  tiles.blocks = std::min(
-      {wanted_or(settings.blocks, std::min(gpu.sm_count, ceil_div(weight.n, kFewestRowsEach))),
-       weight.n, kMaxBlocks});
+  tiles.x_rows = std::min(problem.rows, kWideXRows);
+  const bool invariant = settings.row_invariant;
+  deal_rows(tiles, gpu, weight.n, settings);
   const int rows_each = ceil_div(weight.n, tiles.blocks);
+  const int k_each = ceil_div(weight.k, tiles.cluster);
 
-  // A narrow block leaves room for the next kernel's, which can then fill its ring early.
-  const int most = gpu.platform.shared_per_block;
-  const int room = tiles.wide ? most : gpu.platform.shared_per_sm / 2 - kReservedPerBlock;
+  const int most = gpu.platform.shared_per_block - kBarrierBytes;
+  const int room = tiles.wide() ? most : std::min(most, kRingBytes);
 
-  const WarpTile warp = tiles.wide ? kWideTile : kNarrowTile;
-  int most_rows = std::min(
-      {wanted_or(settings.tile_rows, tiles.wide ? kLinearThreads : kNarrowRows), kLinearThreads,
-       kLinearWarps / (invariant ? kInvariantSplit : 1) * warp.weight_rows});
+  const int all_rows = kSummingWarps / (invariant ? kInvariantSplit : 1) * kWarpRows;
+  int most_rows =
+      tiles.cluster > 1 ? all_rows : std::min(wanted_or(settings.tile_rows, all_rows), all_rows);
   const int shallowest = least_depth(tiles.bits);
-  int depth =
-      std::max(shallowest, std::min({floor_power(wanted_or(settings.tile_depth, kMaxDepth)),
-                                     ceil_power(weight.k), tiles.wide ? shallowest : kMaxDepth}));
+  int depth = std::clamp(
+      std::min(floor_power(wanted_or(settings.tile_depth, kMaxDepth)), ceil_power(k_each)),
+      shallowest, kMaxDepth);
 
   const int stage_limit = settings.tile_depth != 0 ? most / kFewestStages : room / kWantedStages;
   shape_tiles(tiles, rows_each, most_rows, depth, invariant);
@@ -74,12 +83,19 @@ LinearLaunch plan_linear(const Gpu& gpu, const LinearProblem& problem,
   tiles.stages =
       std::clamp(std::min(stages, most / tiles.stage_bytes()), kFewestStages, kMaxLinearStages);
   tiles.lead = tiles.stages;
-  const int64_t steps = int64_t{ceil_div(rows_each, tiles.rows)} * ceil_div(weight.k, depth);
-  return {tiles, static_cast<int>(std::min<int64_t>(tiles.stages, steps)) * tiles.stage_bytes()};
+  const int64_t steps = int64_t{ceil_div(rows_each, tiles.rows)} * ceil_div(k_each, depth);
+  int bytes = static_cast<int>(std::min<int64_t>(tiles.stages, steps)) * tiles.stage_bytes();
+
+  // Blocks that start early go wherever there is room, and would crowd some multiprocessors. That
+  // costs a long kernel more than the early start gains.
+  if (settings.stages == 0 && steps > tiles.stages) {
+    bytes = std::max(bytes, gpu.platform.shared_per_sm / 2);
+  }
+  return {tiles, bytes};
 }
 
 bool can_overlap(const Gpu& gpu, const OverlappedProblem& problem) {
-  return problem.first.rows <= kNarrowTile.x_rows && problem.split > 0 && gpu.sm_count > 1 &&
+  return problem.first.rows <= kNarrowXRows && problem.split > 0 && gpu.sm_count > 1 &&
          problem.first.dtype != Dtype::kFp32 &&
          problem.first.weight.format == WeightFormat::kPlain &&
          problem.second.weight.format == WeightFormat::kPlain;
@@ -94,8 +110,10 @@ OverlappedLaunch plan_overlapped(const Gpu& gpu, const OverlappedProblem& proble
                        .tile_rows = 0,
                        .tile_depth = 0,
                        .stages = 0,
-                       .row_invariant = settings.row_invariant};
+                       .row_invariant = settings.row_invariant,
+                       .cluster = 1};
   LinearSettings large = settings;
+  large.cluster = 1;
   large.blocks = wanted_or(settings.blocks, gpu.sm_count - chain.blocks);
 
   OverlappedLaunch launch{plan_linear(gpu, with_weight_rows(problem.first, problem.split), large),

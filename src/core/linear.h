@@ -66,6 +66,7 @@ struct LinearSettings {
   int32_t tile_depth;
   int32_t stages;
   bool row_invariant;
+  int32_t cluster;
 };
 
 struct QuantizeProblem {

@@ -5,29 +5,34 @@
 //
 //   | weight: rows x depth | x: x_rows x depth | NVFP4's block scales |
 //
-// A warp multiplies some of the rows by every split-th slab of 64 values. At the end of a pass the
-// warps add up their sums, in a fixed order, in the stage that they have just used.
+// Two warps copy the weight and two copy x. Each of the other eight multiplies 32 of the rows by
+// every split-th slab of 64 values. At the end of a pass they add up their sums, in a fixed order,
+// in the stage that they have just used.
+//
+// Every block reads x, which for many rows of x and few of the weight costs more than the weight.
+// So on Hopper the blocks of a cluster may share one pass, each taking every cluster-th step.
 #pragma once
 
 #include "core/linear.h"
 
 namespace thrud {
 
-inline constexpr int kLinearWarps = 8;
-inline constexpr int kLinearThreads = 32 * kLinearWarps;
+inline constexpr int kSummingWarps = 8;
+inline constexpr int kSummingThreads = 32 * kSummingWarps;
+inline constexpr int kCopyingThreads = 64;  // For the weight, and as many for x.
+inline constexpr int kLinearThreads = kSummingThreads + 2 * kCopyingThreads;
 inline constexpr int kMaxLinearStages = 8;
+inline constexpr int kBarrierBytes = 256;  // Of shared memory, beside the stages.
+inline constexpr int kWarpRows = 32;
 inline constexpr int kSlab = 64;
-inline constexpr int kPieceBytes = 16;  // Of one copy. Rows are padded by one, to spread the banks.
-inline constexpr int kSumRows = 16;     // Rows of x whose sums are added up at a time.
+inline constexpr int kPieceBytes = 16;  // Of one copy.
+inline constexpr int kBankBytes = 128;  // Rows and stages are multiples of this.
+inline constexpr int kMaxCluster = 4;
+inline constexpr int kSumRows = 16;  // Rows of x whose sums are added up at a time.
 
-// There are two kernels. This is the part of the product that one warp of each holds.
-struct WarpTile {
-  int weight_rows;
-  int x_rows;
-};
-
-inline constexpr WarpTile kNarrowTile{32, 16};
-inline constexpr WarpTile kWideTile{64, 64};
+// There are two kernels, for this many rows of x at a time.
+inline constexpr int kNarrowXRows = 16;
+inline constexpr int kWideXRows = 64;
 
 // The split alone decides the order of a row's additions, and every tile allows this one.
 inline constexpr int kInvariantSplit = 2;
@@ -35,22 +40,18 @@ inline constexpr int kInvariantSplit = 2;
 // A row of a stage spans all the banks, and its block scales are a whole piece.
 THRUD_SHARED constexpr int least_depth(int bits) { return bits == 4 ? 256 : 128; }
 
-// The wide kernel always has that split and depth.
 struct LinearTiles {
-  int32_t blocks;
+  int32_t blocks;   // Or clusters,
+  int32_t cluster;  // of this many blocks.
   int32_t rows;
   int32_t depth;
   int32_t split;
   int32_t stages;
   int32_t x_rows;
-  int32_t lead;  // The next kernel may start when a block has this many steps left.
+  int32_t lead;  // The next kernel may start when a block's last pass has this many steps left.
   int32_t bits;  // Of a weight.
-  bool wide;
 
-  // The wide kernel has no registers to spare for keeping within a tile, so it reads whole 64s.
-  [[nodiscard]] THRUD_SHARED constexpr int held(int count) const {
-    return wide ? (count + 63) & ~63 : count;
-  }
+  [[nodiscard]] THRUD_SHARED constexpr bool wide() const { return x_rows > kNarrowXRows; }
 
   [[nodiscard]] THRUD_SHARED constexpr int weight_bytes() const { return depth * bits / 8; }
   [[nodiscard]] THRUD_SHARED constexpr int x_bytes() const { return depth * 2; }
@@ -58,21 +59,15 @@ struct LinearTiles {
     return bits == 4 ? depth / kNvfp4Block : 0;
   }
 
-  [[nodiscard]] THRUD_SHARED constexpr int weight_pitch() const {
-    return weight_bytes() + kPieceBytes;
-  }
-  [[nodiscard]] THRUD_SHARED constexpr int x_pitch() const { return x_bytes() + kPieceBytes; }
-  [[nodiscard]] THRUD_SHARED constexpr int x_at() const { return held(rows) * weight_pitch(); }
-  [[nodiscard]] THRUD_SHARED constexpr int scales_at() const {
-    return x_at() + held(x_rows) * x_pitch();
-  }
+  [[nodiscard]] THRUD_SHARED constexpr int x_at() const { return rows * weight_bytes(); }
+  [[nodiscard]] THRUD_SHARED constexpr int scales_at() const { return x_at() + x_rows * x_bytes(); }
 
   // In floats, between the sums for one row of x and the next. The 4 spreads the banks.
   [[nodiscard]] THRUD_SHARED constexpr int sum_pitch() const { return ceil_div(rows, 16) * 16 + 4; }
 
   [[nodiscard]] THRUD_SHARED constexpr int stage_bytes() const {
-    return greater(scales_at() + held(rows) * scale_bytes(),
-                   lesser(x_rows, kSumRows) * split * sum_pitch() * 4);
+    const int sums = lesser(x_rows, kSumRows) * split * sum_pitch() * 4;
+    return ceil_div(greater(scales_at() + rows * scale_bytes(), sums), kBankBytes) * kBankBytes;
   }
 };
 

@@ -18,6 +18,7 @@ set(interface_tests
     isolation_test.cpp
     kernels_test.cpp
     layouts_test.cpp
+    linear_test.cpp
     masks_test.cpp
     merge_test.cpp
     numerics_test.cpp
@@ -29,11 +30,13 @@ set_source_files_properties(${interface_tests} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(
   thrud_tests
   ${interface_tests}
+  units/linear_plan_test.cpp
   units/mask_test.cpp
   units/numbers_test.cpp
   units/plan_test.cpp
   units/schedule_test.cpp
   # The library does not export these.
+  ${PROJECT_SOURCE_DIR}/src/api/linear_plan.cpp
   ${PROJECT_SOURCE_DIR}/src/api/plan.cpp
   ${PROJECT_SOURCE_DIR}/src/platform/platform.cpp)
 target_link_libraries(thrud_tests PRIVATE thrud_test_support)

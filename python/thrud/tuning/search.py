@@ -11,8 +11,9 @@ from thrud.bench.linear.workload import Bench, Workload
 
 # Settings must beat the heuristic by more than the clock's noise.
 _MARGIN = 1.005
-_FINALISTS = 2
+_FINALISTS = 3
 _KIB = 1024
+_TILE_ROWS = 256
 
 
 class Finding(NamedTuple):
@@ -22,18 +23,28 @@ class Finding(NamedTuple):
     torch_us: float
 
 
-def candidates(shape: Shape, rows: int, multiprocessors: int) -> Iterator[tuple[int, ...]]:
+def candidates(shape: Shape, rows: int, gpu: torch.device) -> Iterator[tuple[int, ...]]:
     """Settings whose stages are neither too small to pay for their barriers nor too large."""
+    properties = torch.cuda.get_device_properties(gpu)
+    most = min(properties.multi_processor_count, shape.n)
+    half = properties.shared_memory_per_multiprocessor // 2 - 2 * _KIB
     value_bytes = 1 if shape.fp8 else 2
-    most = min(multiprocessors, shape.n)
-    for blocks in dict.fromkeys([most, min(most, -(-shape.n // 16))]):
-        each = -(-shape.n // blocks)
-        passes = {-(-each // limit) for limit in (32, 64, 128, 256)}
-        for tile_rows in sorted({-(-each // count) for count in passes}):
-            for depth in 128, 256, 512, 1024, 2048:
-                stage = depth * (tile_rows * value_bytes + 2 * min(rows, 64))
-                if depth < 2 * shape.k and 12 * _KIB <= stage <= (110 if rows > 16 else 54) * _KIB:
-                    yield blocks, tile_rows, depth, 0
+    clusters = (1, 2, 4) if properties.major == 9 and rows <= 16 else (1,)
+    fewer = [count for count in (shape.n // 16, shape.n // 32, shape.n // 64) if 0 < count < most]
+    for blocks, cluster in [*((0, each) for each in clusters), *((each, 1) for each in fewer)]:
+        each = -(-shape.n * cluster // (blocks or most))
+        if (cluster > 1 and each > _TILE_ROWS) or (blocks and rows <= 16 and shape.k > 2048):
+            continue
+        for depth in 128, 256, 512, 1024, 2048:
+            stage = depth * (min(each, _TILE_ROWS) * value_bytes + 2 * min(rows, 64))
+            steps = -(-shape.k // (depth * cluster)) * -(-each // _TILE_ROWS)
+            if depth * cluster >= 2 * max(shape.k, 128) or stage > half:
+                continue
+            if stage >= 12 * _KIB or steps == 1:
+                yield blocks, 0, depth, 0, cluster
+                # A short kernel may gain by leaving room for the next one's blocks.
+                if 2 * stage <= half < steps * stage <= 3 * half:
+                    yield blocks, 0, depth, half // stage, cluster
 
 
 def _best_settings(bench: Bench, work: Workload, rows: int) -> LinearPlan:
@@ -44,13 +55,14 @@ def _best_settings(bench: Bench, work: Workload, rows: int) -> LinearPlan:
     def time(plan: LinearPlan, constant: bool = True) -> float:
         return bench.clock.time(work.thrud_call(constant, plan, check=False), rough=True)
 
-    multiprocessors = torch.cuda.get_device_properties(bench.device).multi_processor_count
-    plans = [LinearPlan(TILES, each) for each in candidates(work.shape, rows, multiprocessors)]
+    plans = [LinearPlan(TILES, each) for each in candidates(work.shape, rows, bench.device)]
     marked = {plan: time(plan) for plan in [best, *plans]}
 
     # One entry serves weights that are marked constant and those that are not.
     def score(plan: LinearPlan) -> float:
-        return (marked[plan] + time(plan, constant=False)) / (_MARGIN if plan == best else 1)
+        return (marked[plan] + time(plan) + time(plan, constant=False)) / (
+            _MARGIN if plan == best else 1
+        )
 
     return min([best, *sorted(plans, key=marked.__getitem__)[:_FINALISTS]], key=score)
 
@@ -61,10 +73,12 @@ def search(bench: Bench, shape: Shape, counts: Sequence[int]) -> Iterator[Findin
     format = "fp8" if shape.fp8 else PLAIN_FORMATS[bench.dtype]
 
     def judge(plan: LinearPlan, rows: int, residual: bool) -> Finding:
-        # Unmarked weights are the slower case, so a kernel that wins here wins for every caller.
         work.set_rows(rows, residual)
         ours = bench.clock.time(work.thrud_call(False, plan), rough=shape.fp8)
         theirs = bench.clock.time(work.torch_call(), rough=shape.fp8)
+        if ours >= theirs and bench.gpu and not shape.fp8:
+            plan = plan._replace(needs_constant=True)
+            ours = bench.clock.time(work.thrud_call(True, plan))
         chosen = plan if ours < theirs or shape.fp8 else LinearPlan(TORCH)
         return Finding(Key(format, shape.n, shape.k, residual, rows), chosen, ours, theirs)
 

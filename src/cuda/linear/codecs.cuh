@@ -1,8 +1,8 @@
 // From a weight's bytes in shared memory to the MMA's left operand.
 //
-// A sum does not care about the order of K, so lane c of each four takes values 16c to 16c + 15 of
-// a slab, of the weight and of x alike, and reads them with wide loads. A codec is those values of
-// one row. pair(i) gives values 2i and 2i + 1 in x's type, exactly, but for a factor of kFactor.
+// A sum does not care about the order of K, so for a quantised weight lane c of each four takes
+// values 16c to 16c + 15 of a slab, of the weight and of x alike, with wide loads. A codec is those
+// values of one row. pair(i) gives values 2i and 2i + 1 in x's type, exactly, but for kFactor.
 // The four lanes g read row (g * kRowStep) % 8 + (g * kRowStep) / 8, which avoids bank conflicts.
 #pragma once
 
@@ -31,21 +31,13 @@ THRUD_DEVICE uint32_t permute_bytes(uint32_t x, uint32_t selectors) {
   return x;
 }
 
+// ldmatrix reads these as they are.
 template <Dtype kDtype>
 struct PlainCodec {
   static constexpr Dtype kType = kDtype;
   static constexpr int kBits = 16;
   static constexpr int kRowStep = 1;
   static constexpr float kFactor = 1;
-
-  uint4 words[2];
-
-  static THRUD_DEVICE PlainCodec load(const uint8_t* values, const uint8_t* /*scale*/) {
-    const auto* pieces = reinterpret_cast<const uint4*>(values);
-    return {{pieces[0], pieces[1]}};
-  }
-
-  [[nodiscard]] THRUD_DEVICE uint32_t pair(int i) const { return (&words[i / 4].x)[i % 4]; }
 };
 
 // A code's exponent and mantissa become the low exponent bits and high mantissa bits of the wider

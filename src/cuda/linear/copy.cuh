@@ -1,4 +1,4 @@
-// Filling a stage of the ring.
+// Copying rows into a stage of the ring, by kCopyingThreads threads.
 #pragma once
 
 #include "core/linear_tiles.h"
@@ -8,28 +8,30 @@ namespace thrud::cuda::projection {
 
 THRUD_DEVICE int floor_log2(int x) { return 31 - __clz(x); }
 
-THRUD_DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Returns when at most `pending` groups, from 1 to kMost, are unfinished. The instruction takes a
-// constant, so this is one for each count, predicated.
-template <int kMost>
-THRUD_DEVICE void wait_for_groups(int pending) {
-  asm volatile("{ .reg .pred p; setp.eq.s32 p, %0, %1; @p cp.async.wait_group %1; }" ::"r"(pending),
-               "n"(kMost)
-               : "memory");
-  if constexpr (kMost > 1) wait_for_groups<kMost - 1>(pending);
+// The place of a byte in a tile. Each row has its pieces in another order, to spread the banks.
+// Padding the rows would do that too, but copies to places that are not aligned are slower.
+THRUD_DEVICE int swizzled(int row, int width, int byte) {
+  return (row * width + (row & 7) * kPieceBytes) ^ byte;
 }
 
-// Copies `bytes`, 0 to 16, and fills the rest of the piece with zeros.
-THRUD_DEVICE void copy_piece_async(ptx::SharedAddress to, const uint8_t* from, int bytes,
-                                   uint64_t policy) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
-      "l"(from), "r"(bytes), "l"(policy)
-      : "memory");
+// Copies `bytes`, 0 to 16, and fills the rest of the piece with zeros. Fetching ahead helps a
+// weight and harms x. There is no eviction policy, of which ptxas 13.0 can make an illegal
+// instruction.
+template <bool kFetchAhead>
+THRUD_DEVICE void copy_piece_async(ptx::SharedAddress to, const uint8_t* from, int bytes) {
+#define THRUD_COPY(ahead)                                                                     \
+  asm volatile("cp.async.cg.shared.global" ahead " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), \
+               "r"(bytes)                                                                     \
+               : "memory")
+  if constexpr (kFetchAhead) {
+    THRUD_COPY(".L2::256B");
+  } else {
+    THRUD_COPY("");
+  }
+#undef THRUD_COPY
 }
 
-// The same from any address, slowly.
+// The same from any address, slowly, and done when it returns.
 THRUD_DEVICE void copy_piece_unaligned(ptx::SharedAddress to, const uint8_t* from, int bytes) {
 #pragma unroll 1
   for (int at = 0; at < kPieceBytes; at += 4) {
@@ -42,34 +44,53 @@ THRUD_DEVICE void copy_piece_unaligned(ptx::SharedAddress to, const uint8_t* fro
   }
 }
 
-struct Destination {
-  ptx::SharedAddress start;
-  int pitch;
-  int width;  // Bytes of a row: a power of two, and at most one piece for each thread.
-};
+enum class Role : uint8_t { kWeight, kBlockScales, kX };
 
-// Copies `count` rows from byte `first` on. What lies past a row's `length` bytes becomes zero.
-THRUD_DEVICE void copy_rows(const Destination& to, const Rows& from, int count, int first,
-                            int length, uint64_t policy) {
-  const int shift = floor_log2(to.width) - 4;
-  const int rows_at_once = kLinearThreads >> shift;
-  const int column = ptx::thread_index() * kPieceBytes & (to.width - 1);
-  const int bytes = clamped(length - first - column, 0, kPieceBytes);
-  int row = ptx::thread_index() >> shift;
-  const uint8_t* source = from.row(row) + (bytes > 0 ? first + column : 0);
-  ptx::SharedAddress target = to.start + row * to.pitch + column;
-  const auto next_row = [&] {
-    row += rows_at_once;
-    source += rows_at_once * from.stride;
-    target += rows_at_once * to.pitch;
-  };
-  if ((reinterpret_cast<uintptr_t>(from.data) | from.stride) % kPieceBytes == 0) {
-#pragma unroll 2
-    for (; row < count; next_row()) copy_piece_async(target, source, bytes, policy);
-  } else {
-#pragma unroll 1
-    for (; row < count; next_row()) copy_piece_unaligned(target, source, bytes);
+// A matrix, and the place of its tile in a stage.
+template <Role kRole>
+struct Operand {
+  Rows rows;
+  int length;  // Bytes of a row. What lies past them becomes zero.
+  int offset;
+  int width;  // Bytes of a row of the tile: a power of two.
+
+  [[nodiscard]] THRUD_DEVICE bool aligned() const {
+    return (reinterpret_cast<uintptr_t>(rows.data) | rows.stride) % kPieceBytes == 0;
   }
-}
+
+  // The `index`-th tile along `count` rows.
+  THRUD_DEVICE void copy(ptx::SharedAddress stage, int first_row, int count, int index) const {
+    constexpr int kSpan = kCopyingThreads * kPieceBytes;
+    const int span = lesser(width, kSpan);
+    const int row_bits = floor_log2(kSpan) - floor_log2(span);  // Of the rows copied at once.
+    const int place = ptx::thread_index() % kCopyingThreads * kPieceBytes;
+    const int row = place >> floor_log2(span);
+    const int turns = (count - row + (1 << row_bits) - 1) >> row_bits;
+#pragma unroll 1
+    for (int column = place & (span - 1); column < width; column += kSpan) {
+      const int at = index * width + column;
+      const int bytes = clamped(length - at, 0, kPieceBytes);
+      const uint8_t* from = rows.row(first_row + row) + (bytes > 0 ? at : 0);
+      int to_row = row;
+      const auto to = [&] {
+        return stage + offset +
+               (kRole == Role::kBlockScales ? to_row * width + column
+                                            : swizzled(to_row, width, column));
+      };
+      const auto next = [&] {
+        from += rows.stride << row_bits;
+        to_row += 1 << row_bits;
+      };
+      if (aligned()) {
+#pragma unroll 4
+        for (int turn = 0; turn < turns; ++turn, next())
+          copy_piece_async<kRole != Role::kX>(to(), from, bytes);
+      } else {
+#pragma unroll 1
+        for (int turn = 0; turn < turns; ++turn, next()) copy_piece_unaligned(to(), from, bytes);
+      }
+    }
+  }
+};
 
 }  // namespace thrud::cuda::projection

@@ -1,6 +1,7 @@
 // The end of a pass. A thread keeps to one column of the output, and adds up the warps' sums.
 #pragma once
 
+#include "cuda/linear/copy.cuh"
 #include "cuda/linear/ring.cuh"
 #include "cuda/ptx/math.cuh"
 
@@ -9,61 +10,72 @@ namespace thrud::cuda::projection {
 template <class Codec>
 class OutputColumn {
  public:
-  // Made when a pass begins, so that its scale and bias have arrived by the end.
-  THRUD_DEVICE OutputColumn(const Job& job, const LinearTiles& tiles, int first_row, int rows)
-      : job_(job), tiles_(tiles), first_row_(first_row), live_(column() < rows) {
-    const LinearProblem& problem = job.problem;
-    const int n = first_row + column();
-    if (live_ && problem.bias != nullptr) bias_ = fresh(problem.bias, n);
-    if constexpr (Codec::kBits < 16) {
-      const Weight& weight = problem.weight;
-      if (live_ && weight.scales != nullptr)
-        scale_ = __ldcg(weight.scales + n * weight.scale_stride);
-    }
+  THRUD_DEVICE OutputColumn(const Job& job, const Ring& ring)
+      : job_(job),
+        thread_(static_cast<int>(ptx::here(ptx::thread_index()))),
+        first_row_(ring.first_row()),
+        live_(column() < ring.rows()) {}
+
+  // When a pass begins. There are no registers to hold the values until it ends.
+  THRUD_DEVICE void prefetch() const {
+    if (has_bias()) ptx::prefetch_line(bias_address());
+    if (has_scale()) ptx::prefetch_line(scale_address());
+  }
+
+  THRUD_DEVICE void load() {
+    if (has_bias()) bias_ = __ldcg(bias_address());
+    if (has_scale()) scale_ = __ldcg(scale_address());
   }
 
   // `sums` is [part][row of x][weight row], for `count` rows of x from first_x_row on.
+  // With kShared, every block of the cluster has such sums, and writes every cluster-th row.
+  template <bool kShared>
   THRUD_DEVICE void write(const float* sums, int first_x_row, int count) const {
     if (!live_) return;
-    const LinearProblem& problem = job_.problem;
-    const int n = first_row_ + column();
-    const int pitch = tiles_.sum_pitch();
-    const int part_pitch = lesser(tiles_.x_rows, kSumRows) * pitch;
-    const int step = kLinearThreads >> column_bits();
+    const int blocks = kShared ? job_.tiles.cluster : 1;
+    const int step = (kSummingThreads >> column_bits()) * blocks;
+    int row = (thread_ >> column_bits()) * blocks + (kShared ? rank_in_cluster() : 0);
 #pragma unroll 1
-    for (int first = ptx::thread_index() >> column_bits(); first < count; first += kBatch * step) {
-      uint32_t residuals[kBatch] = {};
-      float totals[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = first + i * step;
-        if (problem.residual.data != nullptr && row < count) {
-          residuals[i] = fresh(problem.residual.row(first_x_row + row), n);
-        }
-      }
-#pragma unroll 2
-      for (int part = 0; part < tiles_.split; ++part) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          totals[i] +=
-              sums[part * part_pitch + lesser(first + i * step, count - 1) * pitch + column()];
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = first + i * step;
-        const float y =
-            fmaf(totals[i] * Codec::kFactor, scale_, widen(bias_)) + widen(residuals[i]);
-        if (row < count) {
-          reinterpret_cast<uint16_t*>(problem.out.row(first_x_row + row))[n] =
-              static_cast<uint16_t>(ptx::pack(Codec::kType, y, 0));
-        }
-      }
+    for (; row + (kBatch - 1) * step < count; row += kBatch * step) {
+      write_rows<kBatch, kShared>(sums, first_x_row, row, step);
     }
+#pragma unroll 1
+    for (; row < count; row += step) write_rows<1, kShared>(sums, first_x_row, row, step);
   }
 
  private:
   static constexpr int kBatch = 4;  // Rows whose loads are in flight together.
+
+  template <int kCount, bool kShared>
+  THRUD_DEVICE void write_rows(const float* sums, int first_x_row, int row, int step) const {
+    const LinearProblem& problem = job_.problem;
+    const int n = first_row_ + column();
+    const int pitch = job_.tiles.sum_pitch();
+    uint32_t residuals[kCount] = {};
+    if (problem.residual.data != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        residuals[i] = fresh(problem.residual.row(first_x_row + row + i * step), n);
+      }
+    }
+    float totals[kCount] = {};
+    sums += row * pitch + column();
+    const int split = job_.tiles.split;
+    const int part_pitch = lesser(job_.tiles.x_rows, kSumRows) * pitch;
+#pragma unroll(kBatch / kCount)
+    for (int index = 0; index < split * (kShared ? job_.tiles.cluster : 1); ++index) {
+      const float* part = sums + (index & (split - 1)) * part_pitch;
+      if constexpr (kShared) part = in_block(index >> floor_log2(split), part);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) totals[i] += part[i * step * pitch];
+    }
+    uint8_t* out = problem.out.row(first_x_row + row);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, out += step * problem.out.stride) {
+      const float y = fmaf(totals[i] * Codec::kFactor, scale_, widen(bias_)) + widen(residuals[i]);
+      reinterpret_cast<uint16_t*>(out)[n] = static_cast<uint16_t>(ptx::pack(Codec::kType, y, 0));
+    }
+  }
 
   static THRUD_DEVICE uint32_t fresh(const uint8_t* row, int n) {
     return __ldcg(reinterpret_cast<const uint16_t*>(row) + n);
@@ -71,13 +83,24 @@ class OutputColumn {
 
   static THRUD_DEVICE float widen(uint32_t code) { return ptx::unpack(Codec::kType, code).x; }
 
-  [[nodiscard]] THRUD_DEVICE int column_bits() const { return floor_log2(2 * tiles_.rows - 1); }
-  [[nodiscard]] THRUD_DEVICE int column() const {
-    return ptx::thread_index() & ((1 << column_bits()) - 1);
+  [[nodiscard]] THRUD_DEVICE bool has_bias() const { return live_ && job_.problem.bias != nullptr; }
+  [[nodiscard]] THRUD_DEVICE bool has_scale() const {
+    return Codec::kBits < 16 && live_ && job_.problem.weight.scales != nullptr;
   }
 
+  [[nodiscard]] THRUD_DEVICE const uint16_t* bias_address() const {
+    return reinterpret_cast<const uint16_t*>(job_.problem.bias) + first_row_ + column();
+  }
+  [[nodiscard]] THRUD_DEVICE const float* scale_address() const {
+    const Weight& weight = job_.problem.weight;
+    return weight.scales + (first_row_ + column()) * weight.scale_stride;
+  }
+
+  [[nodiscard]] THRUD_DEVICE int column_bits() const { return floor_log2(2 * job_.tiles.rows - 1); }
+  [[nodiscard]] THRUD_DEVICE int column() const { return thread_ & ((1 << column_bits()) - 1); }
+
   const Job& job_;
-  const LinearTiles& tiles_;
+  int thread_;
   int first_row_;
   bool live_;
   uint32_t bias_ = 0;

@@ -11,7 +11,7 @@ namespace {
 
 using projection::Job;
 
-enum Role : uint8_t { kLarge, kSide, kSecond };
+enum Part : uint8_t { kLarge, kSide, kSecond };
 
 struct Jobs {
   Job of[3];
@@ -26,6 +26,7 @@ constexpr uint64_t kRaised = 0xD1B54A32D192ED03;
 THRUD_DEVICE void meet_chain(uint64_t* flags, int blocks) {
   using Flag = ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_device>;
   const int other = ptx::thread_index();
+  __syncthreads();
   if (other < blocks) {
     Flag(flags[other * blocks + ptx::block_index()]).store(kRaised, ::cuda::memory_order_release);
   }
@@ -42,18 +43,16 @@ THRUD_DEVICE void meet_chain(uint64_t* flags, int blocks) {
 template <Dtype kType>
 __global__ void __launch_bounds__(kLinearThreads, 2)
     overlapped_tiles(const __grid_constant__ Jobs jobs) {
+  __shared__ projection::RingBarriers barriers[2];
+  static_assert(sizeof barriers <= kBarrierBytes);
   const int chain_blocks = jobs.of[kSide].tiles.blocks;
   const bool in_chain = ptx::block_index() < chain_blocks;
   const int block = in_chain ? ptx::block_index() : ptx::block_index() - chain_blocks;
 #pragma unroll 1
-  for (int role = in_chain ? kSide : kLarge; role <= (in_chain ? kSecond : kLarge); ++role) {
-    projection::project<projection::PlainCodec<kType>, false>(jobs.of[role], block, 0, [&] {
-      if (role == kSecond) {
-        meet_chain(jobs.flags, chain_blocks);
-      } else {
-        ptx::wait_for_predecessor();
-      }
-    });
+  for (int part = in_chain ? kSide : kLarge; part <= (in_chain ? kSecond : kLarge); ++part) {
+    if (part == kSecond) meet_chain(jobs.flags, chain_blocks);
+    projection::project<projection::PlainCodec<kType>, kNarrowXRows>(
+        jobs.of[part], block, 0, barriers[part == kSecond ? 1 : 0]);
   }
 }
 
@@ -72,16 +71,14 @@ LinearProblem part_of(LinearProblem problem, int first, int end) {
 
 void linear_overlapped(const OverlappedProblem& problem, const OverlappedLaunch& plan, void* flags,
                        const Queue& queue) {
-  LinearProblem second = problem.second;
-  second.weight.constant = true;  // Its blocks have waited for earlier kernels by then.
   const Jobs jobs{{{part_of(problem.first, 0, problem.split), plan.large.tiles},
                    {part_of(problem.first, problem.split, problem.first.weight.n), plan.side.tiles},
-                   {second, plan.second.tiles}},
+                   {problem.second, plan.second.tiles}},
                   static_cast<uint64_t*>(flags)};
   const Grid grid{
       dim3(plan.side.tiles.blocks + plan.large.tiles.blocks), kLinearThreads,
       std::max({plan.large.shared_bytes, plan.side.shared_bytes, plan.second.shared_bytes})};
-  if (second.dtype == Dtype::kBf16) {
+  if (problem.second.dtype == Dtype::kBf16) {
     launch<overlapped_tiles<Dtype::kBf16>>(queue, grid, jobs);
   } else {
     launch<overlapped_tiles<Dtype::kFp16>>(queue, grid, jobs);

@@ -6,72 +6,91 @@
 
 namespace thrud::cuda::projection {
 
-// The same tiles, with what the compiler may know of them.
-template <class Codec, bool kWide>
-THRUD_DEVICE LinearTiles with_constants(LinearTiles tiles) {
-  tiles.bits = Codec::kBits;
-  tiles.wide = kWide;
-  if constexpr (kWide) {
-    tiles.depth = least_depth(Codec::kBits);
-    tiles.split = kInvariantSplit;
+template <int kBits>
+THRUD_DEVICE void copy_weight(const Job& job, Ring& ring) {
+  const Weight& weight = job.problem.weight;
+  const LinearTiles& tiles = job.tiles;
+  const Operand<Role::kWeight> values{weight.values, weight.k / 8 * kBits, 0, tiles.weight_bytes()};
+  const Operand<Role::kBlockScales> scales{weight.block_scales, weight.k / kNvfp4Block,
+                                           tiles.scales_at(), tiles.scale_bytes()};
+  while (!ring.done()) {
+    const ptx::SharedAddress stage = ptx::shared_address(ring.stage());
+    ring.wait_until_empty();
+    values.copy(stage, ring.first_row(), ring.rows(), ring.step());
+    if constexpr (kBits == 4) scales.copy(stage, ring.first_row(), ring.rows(), ring.step());
+    ring.fill_and_advance(values.aligned() && (kBits != 4 || scales.aligned()));
   }
-  return tiles;
 }
 
-// wait_for_inputs() returns once x, and a weight that is not constant, may be read.
-template <class Codec, bool kWide, class Wait>
-THRUD_DEVICE void project(const Job& job, int block, int first_x_row, const Wait& wait_for_inputs) {
-  extern __shared__ __align__(128) uint8_t memory[];
-  using Sums = WarpSums<Codec, kWide>;
-  const LinearTiles tiles = with_constants<Codec, kWide>(job.tiles);
-  const Ring<Codec::kBits> ring(job, tiles, memory, block, first_x_row);
-
-  // The next kernel starts late, so that its first copies keep memory busy while this one ends.
-  int steps_until_successor = ring.steps() - tiles.lead;
-  if (steps_until_successor < 0) ptx::let_successor_start();
-
-  const bool constant = job.problem.weight.constant;
-  Step requested = ring.first();
-  if (constant) {
-    Step step = requested;
-#pragma unroll 1
-    for (int i = 0; i < tiles.stages && ring.has(step); ++i, step = ring.after(step)) {
-      ring.request_weight(step);
-    }
+THRUD_DEVICE void copy_x(const Job& job, Ring& ring, int first_x_row, int x_rows) {
+  const LinearTiles& tiles = job.tiles;
+  const Operand<Role::kX> x{job.problem.x, 2 * job.problem.weight.k, tiles.x_at(), tiles.x_bytes()};
+  while (!ring.done()) {
+    ring.wait_until_empty();
+    x.copy(ptx::shared_address(ring.stage()), first_x_row, x_rows, ring.step());
+    ring.fill_and_advance(x.aligned());
   }
-  wait_for_inputs();
-#pragma unroll 1
-  for (int i = 0; i < tiles.stages; ++i, requested = ring.after(requested)) {
-    ring.request(requested, !constant);
-  }
+}
 
-  Sums sums(tiles);
-  Step step = ring.first();
-  const auto refill_and_advance = [&] {
-    ring.request(requested, true);
-    requested = ring.after(requested);
-    step = ring.after(step);
-  };
-  while (ring.has(step)) {
-    const OutputColumn<Codec> column(job, tiles, step.first_row, ring.rows_of(step));
+template <int kXRows>
+THRUD_DEVICE bool shares_pass(const Job& job) {
+  return kHasClusters && kXRows == kNarrowXRows && job.tiles.cluster > 1;
+}
+
+template <class Codec, int kXRows>
+THRUD_DEVICE void multiply(const Job& job, Ring& ring, int first_x_row, int x_rows) {
+  const auto meet = [] { ptx::sync_threads(1, kSummingThreads); };
+  WarpSums<Codec, kXRows> sums(job.tiles);
+  while (!ring.done()) {
+    OutputColumn<Codec>(job, ring).prefetch();
     sums.clear();
-    for (;; refill_and_advance()) {
-      if (steps_until_successor-- == 0) ptx::let_successor_start();
-      ring.wait_for_oldest();
-      sums.add(ring.stage_of(step), lesser(tiles.depth, job.problem.weight.k - step.first_k));
-      __syncthreads();
-      if (ring.ends_pass(step)) break;
+    for (;; ring.empty_and_advance()) {
+      // The next kernel starts late, so that its first copies keep memory busy while this one ends.
+      if (ring.near_end()) ptx::let_successor_start();
+      ring.wait_until_filled();
+      sums.add(ring.stage(), job.problem.weight.k - ring.step() * job.tiles.depth);
+      if (ring.ends_pass()) break;
     }
 
-    auto* stored = reinterpret_cast<float*>(ring.stage_of(step));
+    OutputColumn<Codec> column(job, ring);
+    column.load();
+    auto* stored = reinterpret_cast<float*>(ring.stage());
 #pragma unroll 1
-    for (int row = 0; row < ring.x_rows(); row += kSumRows) {
+    for (int row = 0; row < x_rows; row += kSumRows) {
+      meet();
       sums.store_next(stored);
-      __syncthreads();
-      column.write(stored, first_x_row + row, lesser(ring.x_rows() - row, kSumRows));
-      __syncthreads();
+      if (shares_pass<kXRows>(job)) {
+        meet_cluster();
+        return column.template write<true>(stored, first_x_row, x_rows);
+      }
+      meet();
+      column.template write<false>(stored, first_x_row + row, lesser(x_rows - row, kSumRows));
+      if constexpr (kXRows == kSumRows) break;
     }
-    refill_and_advance();
+    ring.empty_and_advance();
+  }
+}
+
+template <class Codec, int kXRows>
+THRUD_DEVICE void project(const Job& job, int block, int first_x_row, RingBarriers& barriers) {
+  extern __shared__ __align__(128) uint8_t memory[];
+  Ring ring(job, block, memory, barriers);
+  const int x_rows = lesser(job.tiles.x_rows, job.problem.rows - first_x_row);
+  const int copier = ptx::uniform(ptx::thread_index() - kSummingThreads);
+  if (copier < 0) {
+    ptx::wait_for_predecessor();
+    multiply<Codec, kXRows>(job, ring, first_x_row, x_rows);
+  } else if (copier < kCopyingThreads) {
+    if (!job.problem.weight.constant) ptx::wait_for_predecessor();
+    copy_weight<Codec::kBits>(job, ring);
+  } else {
+    ptx::wait_for_predecessor();
+    copy_x(job, ring, first_x_row, x_rows);
+  }
+  ptx::wait_for_all_copies();
+  if (shares_pass<kXRows>(job)) {
+    if (copier >= 0) meet_cluster();  // The others have met before they wrote.
+    meet_cluster();                   // A block must outlast the reading of its sums.
   }
 }
 

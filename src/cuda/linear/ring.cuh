@@ -1,7 +1,9 @@
 // A block's share of a product, as steps that stream through a ring of stages.
 #pragma once
 
-#include "cuda/linear/copy.cuh"
+#include "core/linear_tiles.h"
+#include "cuda/linear/cluster.cuh"
+#include "cuda/ptx/barrier.cuh"
 
 namespace thrud::cuda::projection {
 
@@ -19,7 +21,7 @@ struct Job {
       : problem(problem),
         tiles(tiles),
         stage_bytes(tiles.stage_bytes()),
-        steps_per_pass(ceil_div(problem.weight.k, tiles.depth)),
+        steps_per_pass(ceil_div(problem.weight.k, tiles.depth * tiles.cluster)),
         rows_each(problem.weight.n / tiles.blocks),
         longer_blocks(problem.weight.n % tiles.blocks) {}
 
@@ -28,97 +30,88 @@ struct Job {
   }
 };
 
-struct Step {
-  int first_row;  // Of the weight.
-  int first_k;
-  int stage;
+// A set serves one job.
+struct RingBarriers {
+  ptx::PhaseBarrier filled[kMaxLinearStages];
+  ptx::PhaseBarrier emptied[kMaxLinearStages];
 };
 
-template <int kBits>
+// One thread's place in the ring. Each thread goes through every step, at its own pace.
 class Ring {
  public:
-  THRUD_DEVICE Ring(const Job& job, const LinearTiles& tiles, uint8_t* memory, int block,
-                    int first_x_row)
+  // The whole block calls this.
+  THRUD_DEVICE Ring(const Job& job, int block, uint8_t* memory, RingBarriers& barriers)
       : job_(job),
-        tiles_(tiles),
         memory_(memory),
-        begin_(job.first_row_of(block)),
-        end_(job.first_row_of(block + 1)),
-        first_x_row_(first_x_row) {}
-
-  [[nodiscard]] THRUD_DEVICE Step first() const { return {begin_, 0, 0}; }
-  [[nodiscard]] THRUD_DEVICE bool has(const Step& step) const { return step.first_row < end_; }
-
-  [[nodiscard]] THRUD_DEVICE bool ends_pass(const Step& step) const {
-    return step.first_k + tiles_.depth >= job_.problem.weight.k;
-  }
-
-  [[nodiscard]] THRUD_DEVICE Step after(const Step& step) const {
-    const int stage = step.stage + 1 == tiles_.stages ? 0 : step.stage + 1;
-    if (ends_pass(step)) return {step.first_row + tiles_.rows, 0, stage};
-    return {step.first_row, step.first_k + tiles_.depth, stage};
-  }
-
-  [[nodiscard]] THRUD_DEVICE int steps() const {
-    return ceil_div(end_ - begin_, tiles_.rows) * job_.steps_per_pass;
-  }
-
-  [[nodiscard]] THRUD_DEVICE int rows_of(const Step& step) const {
-    return lesser(tiles_.rows, end_ - step.first_row);
-  }
-
-  [[nodiscard]] THRUD_DEVICE int x_rows() const {
-    return lesser(tiles_.x_rows, job_.problem.rows - first_x_row_);
-  }
-
-  [[nodiscard]] THRUD_DEVICE uint8_t* stage_of(const Step& step) const {
-    return memory_ + step.stage * job_.stage_bytes;
-  }
-
-  THRUD_DEVICE void request_weight(const Step& step) const {
-    const Weight& weight = job_.problem.weight;
-    const ptx::SharedAddress stage = ptx::shared_address(stage_of(step));
-    const uint64_t policy = ptx::eviction_policy(job_.problem.rows <= tiles_.x_rows);
-    copy_rows({stage, tiles_.weight_pitch(), tiles_.weight_bytes()},
-              {weight.values.row(step.first_row), weight.values.stride}, rows_of(step),
-              step.first_k / 8 * kBits, weight.k / 8 * kBits, policy);
-    if constexpr (kBits == 4) {
-      copy_rows({stage + tiles_.scales_at(), tiles_.scale_bytes(), tiles_.scale_bytes()},
-                {weight.block_scales.row(step.first_row), weight.block_scales.stride},
-                rows_of(step), step.first_k / kNvfp4Block, weight.k / kNvfp4Block,
-                ptx::eviction_policy(false));
+        barriers_(barriers),
+        first_row_(job.first_row_of(block)),
+        end_row_(job.first_row_of(block + 1)) {
+    if (const int stage = ptx::warp_index(); stage < job.tiles.stages && ptx::lane_index() == 0) {
+      barriers.filled[stage].init(2 * kCopyingThreads);
+      barriers.emptied[stage].init(kSummingThreads);
     }
-  }
-
-  THRUD_DEVICE void request_x(const Step& step) const {
-    const Rows& x = job_.problem.x;
-    copy_rows(
-        {ptx::shared_address(stage_of(step)) + tiles_.x_at(), tiles_.x_pitch(), tiles_.x_bytes()},
-        {x.row(first_x_row_), x.stride}, x_rows(), step.first_k * 2, job_.problem.weight.k * 2,
-        ptx::eviction_policy(false));
-  }
-
-  // Every step ends one group of copies, even past the last, so that groups count steps.
-  THRUD_DEVICE void request(const Step& step, bool with_weight) const {
-    if (has(step)) {
-      if (with_weight) request_weight(step);
-      request_x(step);
-    }
-    end_group_of_copies();
-  }
-
-  THRUD_DEVICE void wait_for_oldest() const {
-    wait_for_groups<kMaxLinearStages - 1>(tiles_.stages - 1);
     __syncthreads();
   }
 
+  [[nodiscard]] THRUD_DEVICE bool done() const { return first_row_ >= end_row_; }
+
+  // The pass's rows of the weight, and the step's tile along them.
+  [[nodiscard]] THRUD_DEVICE int first_row() const { return first_row_; }
+  [[nodiscard]] THRUD_DEVICE int rows() const {
+    return lesser(job_.tiles.rows, end_row_ - first_row_);
+  }
+  [[nodiscard]] THRUD_DEVICE int step() const {
+    return step_ * job_.tiles.cluster + rank_in_cluster();
+  }
+  [[nodiscard]] THRUD_DEVICE bool ends_pass() const { return step_ + 1 == job_.steps_per_pass; }
+
+  // Whether the block is about to end, so that the next kernel may start.
+  [[nodiscard]] THRUD_DEVICE bool near_end() const {
+    return first_row_ + job_.tiles.rows >= end_row_ &&
+           step_ + job_.tiles.lead >= job_.steps_per_pass;
+  }
+
+  [[nodiscard]] THRUD_DEVICE uint8_t* stage() const { return memory_ + stage_ * job_.stage_bytes; }
+
+  THRUD_DEVICE void wait_until_empty() { barriers_.emptied[stage_].wait(lap_ - 1); }
+  THRUD_DEVICE void wait_until_filled() { barriers_.filled[stage_].wait(lap_); }
+
+  // Ordinary stores need an ordinary arrival.
+  THRUD_DEVICE void fill_and_advance(bool only_asynchronous) {
+    if (only_asynchronous) {
+      barriers_.filled[stage_].arrive_after_copies();
+    } else {
+      ptx::wait_for_all_copies();
+      barriers_.filled[stage_].arrive();
+    }
+    advance();
+  }
+
+  THRUD_DEVICE void empty_and_advance() {
+    barriers_.emptied[stage_].arrive();
+    advance();
+  }
+
  private:
+  THRUD_DEVICE void advance() {
+    if (++step_ == job_.steps_per_pass) {
+      step_ = 0;
+      first_row_ += job_.tiles.rows;
+    }
+    if (++stage_ == job_.tiles.stages) {
+      stage_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
   const Job& job_;
-  const LinearTiles& tiles_;
   uint8_t* memory_;
-  int begin_;
-  int end_;
-  int first_x_row_;
+  RingBarriers& barriers_;
+  int first_row_;
+  int end_row_;
+  int step_ = 0;
+  int stage_ = 0;
+  int lap_ = 0;
 };
 
 }  // namespace thrud::cuda::projection

@@ -6,17 +6,16 @@
 
 namespace thrud::cuda::projection {
 
-template <class Codec, bool kWide>
+template <class Codec, int kXRows>
 class WarpSums {
  public:
-  static constexpr WarpTile kTile = kWide ? kWideTile : kNarrowTile;
-  static constexpr int kRowTiles = kTile.weight_rows / 16;
-  static constexpr int kXTiles = kTile.x_rows / 8;
+  static constexpr int kRowTiles = kWarpRows / 16;
+  static constexpr int kXTiles = kXRows / 8;
 
   THRUD_DEVICE explicit WarpSums(const LinearTiles& tiles)
       : tiles_(tiles),
         part_(ptx::warp_index() & (tiles.split - 1)),
-        first_row_((ptx::warp_index() >> floor_log2(tiles.split)) * (16 * kRowTiles)) {}
+        first_row_((ptx::warp_index() >> floor_log2(tiles.split)) * kWarpRows) {}
 
   THRUD_DEVICE void clear() {
 #pragma unroll
@@ -26,25 +25,18 @@ class WarpSums {
     }
   }
 
-  // Adds a stage that holds `depth` values of K. The sums of rows past the tile are never stored.
-  THRUD_DEVICE void add(const uint8_t* stage, int depth) {
+  // Adds a stage, which holds at most the `remaining` values of K. The sums of rows past the tile
+  // are never stored.
+  THRUD_DEVICE void add(const uint8_t* stage, int remaining) {
     if (first_row_ >= tiles_.rows) return;
+    const int depth = lesser(tiles_.depth, remaining);
 #pragma unroll 1
-    for (int first = 0; first < tiles_.depth; first += tiles_.split * kSlab) {
-      const int slab = first + part_ * kSlab;
-      if (slab >= depth) return;
-      const int k = slab + quarter() * kLaneValues;
-      Codec rows[2 * kRowTiles];
-#pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) {
-        const int row = within(row_of(i), tiles_.rows);
-        rows[i] =
-            Codec::load(stage + row * tiles_.weight_pitch() + k / 8 * Codec::kBits,
-                        stage + tiles_.scales_at() + row * tiles_.scale_bytes() + k / kNvfp4Block);
+    for (int slab = part_; slab * kSlab < depth; slab += tiles_.split) {
+      if constexpr (Codec::kBits == 16) {
+        add_plain_slab(ptx::shared_address(stage), 2 * kSlab * slab);
+      } else {
+        add_quantised_slab(stage, 4 * slab + quarter());
       }
-      const uint8_t* x = stage + tiles_.x_at() + k * 2;
-      add_half(rows, 0, x);
-      add_half(rows, 4, x + kPieceBytes);
     }
   }
 
@@ -52,13 +44,15 @@ class WarpSums {
   THRUD_DEVICE void store_next(float* to) {
     const int pitch = tiles_.sum_pitch();
     const int stored = lesser(tiles_.x_rows, kSumRows);
-    float* mine = to + (part_ * stored + 2 * quarter()) * pitch + row_of(0);
+    const auto row = static_cast<int>(ptx::here(row_of(0)));
+    const auto first_x_row = static_cast<int>(ptx::here(2 * quarter()));
+    float* mine = to + (part_ * stored + first_x_row) * pitch + row;
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
 #pragma unroll
       for (int j = 0; j < kSumRows / 4; ++j) {
         const int x_row = j / 2 * 8 + j % 2;
-        if (row_of(0) < tiles_.rows - 8 * i && 2 * quarter() < stored - x_row) {
+        if (row < tiles_.rows - 8 * i && first_x_row < stored - x_row) {
           mine[x_row * pitch + 8 * i] = sums_[i / 2][j / 2][i % 2 * 2 + j % 2];
         }
       }
@@ -75,7 +69,6 @@ class WarpSums {
  private:
   static THRUD_DEVICE int quarter() { return ptx::lane_index() % 4; }
   static THRUD_DEVICE int group() { return ptx::lane_index() / 4; }
-  static THRUD_DEVICE int within(int row, int rows) { return kWide ? row : lesser(row, rows - 1); }
 
   // This lane's row in the i-th eight.
   [[nodiscard]] THRUD_DEVICE int row_of(int i) const {
@@ -83,8 +76,58 @@ class WarpSums {
     return first_row_ + 8 * i + spread % 8 + spread / 8;
   }
 
+  THRUD_DEVICE void add_plain_slab(ptx::SharedAddress stage, int first_byte) {
+    const int lane = ptx::lane_index();
+#pragma unroll
+    for (int piece = 0; piece < 2 * kSlab / kPieceBytes; piece += 2) {
+      const int at = first_byte + piece * kPieceBytes;
+      ptx::Fragment weights[kRowTiles];
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i) {
+        const int row = lesser(first_row_ + 16 * i + lane % 16, tiles_.rows - 1);
+        ptx::load_matrices<false, 4>(
+            weights[i].x,
+            stage + (swizzled(row, tiles_.weight_bytes(), lane / 16 * kPieceBytes) ^ at));
+      }
+#pragma unroll
+      for (int j = 0; j < kXTiles; j += 2) {
+        const int row = lesser(8 * j + lane / 16 * 8 + lane % 8, tiles_.x_rows - 1);
+        uint32_t x[4];
+        ptx::load_matrices<false, 4>(
+            x, stage + tiles_.x_at() +
+                   (swizzled(row, tiles_.x_bytes(), lane / 8 % 2 * kPieceBytes) ^ at));
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i) {
+          ptx::mma<Codec::kType>(sums_[i][j], weights[i], x[0], x[1]);
+          ptx::mma<Codec::kType>(sums_[i][j + 1], weights[i], x[2], x[3]);
+        }
+      }
+    }
+  }
+
+  // `share` counts runs of kLaneValues along the stage.
+  THRUD_DEVICE void add_quantised_slab(const uint8_t* stage, int share) {
+    Codec rows[2 * kRowTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) {
+      const int row = lesser(row_of(i), tiles_.rows - 1);
+      rows[i] = Codec::load(
+          stage + swizzled(row, tiles_.weight_bytes(), share * (kLaneValues / 8 * Codec::kBits)),
+          stage + tiles_.scales_at() + row * tiles_.scale_bytes() + share);
+    }
+    add_half(rows, 0, stage + tiles_.x_at(), 2 * share * kPieceBytes);
+    add_half(rows, 4, stage + tiles_.x_at(), (2 * share + 1) * kPieceBytes);
+  }
+
+  // A row past the tile reads the last one, in the wrong order: its sums are never stored.
+  [[nodiscard]] THRUD_DEVICE const uint8_t* x_place(const uint8_t* x, int eight, int byte) const {
+    return x + lesser(8 * eight + group(), tiles_.x_rows - 1) * tiles_.x_bytes() +
+           swizzled(group(), 0, byte);
+  }
+
   // Half of a slab is four pairs a lane: one load of each row of x, and two MMAs.
-  THRUD_DEVICE void add_half(const Codec (&rows)[2 * kRowTiles], int first_pair, const uint8_t* x) {
+  THRUD_DEVICE void add_half(const Codec (&rows)[2 * kRowTiles], int first_pair, const uint8_t* x,
+                             int x_byte) {
     ptx::Fragment weights[2][kRowTiles];
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
@@ -99,8 +142,7 @@ class WarpSums {
     }
 #pragma unroll
     for (int j = 0; j < kXTiles; ++j) {
-      const int row = within(8 * j + group(), tiles_.x_rows);
-      const uint4 pairs = *reinterpret_cast<const uint4*>(x + row * tiles_.x_pitch());
+      const uint4 pairs = *reinterpret_cast<const uint4*>(x_place(x, j, x_byte));
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) {
         ptx::mma<Codec::kType>(sums_[i][j], weights[0][i], pairs.x, pairs.y);

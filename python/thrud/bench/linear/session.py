@@ -48,7 +48,9 @@ def run(bench: Bench, cases: Sequence[str] = (), rows: Sequence[int] = ()) -> It
 
 
 def _kernel(bench: Bench, shape: Shape, rows: int) -> str:
-    plan = thrud.linear_plan(shape.n, shape.k, rows=rows, device=bench.device, dtype=bench.dtype)
+    plan = thrud.linear_plan(
+        shape.n, shape.k, rows=rows, device=bench.device, dtype=bench.dtype, constant=True
+    )
     return "thrud" if shape.fp8 or plan.wins else "torch"
 
 

@@ -1,0 +1,226 @@
+#include <cmath>
+
+#include "core/tensor.h"
+#include "support/fixture.h"
+#include "support/gpu.h"
+#include "support/random.h"
+
+namespace thrud_test {
+namespace {
+
+using Bytes = std::vector<uint8_t>;
+
+THRUD_TEST_SUITE(Linear, targets_for(THRUD_FORMAT_BF16));
+
+constexpr thrud_weight_format kFormats[] = {THRUD_WEIGHT_PLAIN, THRUD_WEIGHT_FP8,
+                                            THRUD_WEIGHT_NVFP4};
+
+struct Shape {
+  int rows;
+  int n;
+  int k;
+  thrud_weight_format format = THRUD_WEIGHT_PLAIN;
+  thrud_dtype dtype = THRUD_DTYPE_BF16;
+};
+
+// The codes that are not NaN, and below 2 in magnitude as e4m3.
+Bytes codes(int count, uint64_t seed) {
+  Bytes all(count);
+  for (int i = 0; i < count; ++i) all[i] = hash(seed, i) & 0xBF;
+  return all;
+}
+
+// A call whose arrays have exactly their size, so that the sanitizers see any access past one.
+struct Product {
+  Product(const Device& device, const Shape& shape)
+      : context(device.context()),
+        x(device, {shape.dtype, shape.rows, 1, shape.k}, noise_values(1)),
+        plain(device, {shape.dtype, shape.n, 1, shape.k}, noise_values(2)),
+        bias(device, {shape.dtype, 1, 1, shape.n}, noise_values(3)),
+        residual(device, {shape.dtype, shape.rows, 1, shape.n}, noise_values(4)),
+        out(device, {shape.dtype, shape.rows, 1, shape.n}),
+        values(device, codes(shape.n * shape.k / (shape.format == THRUD_WEIGHT_NVFP4 ? 2 : 1), 5)),
+        block_scales(device, codes(shape.n * shape.k / 16, 6)),
+        scales(device, std::vector<float>(shape.n, 0.75F)) {
+    weight.format = shape.format;
+    weight.n = shape.n;
+    weight.k = shape.k;
+    weight.scale_per_row = 1;
+    args.dtype = shape.dtype;
+    args.rows = shape.rows;
+    args.out = out.get()->data;
+    point(args, weight, Side::kDevice);
+  }
+
+  void point(thrud_linear_args& call, thrud_weight& matrix, Side side) {
+    const auto data = [&](Tensor& tensor) {
+      return side == Side::kHost ? tensor.on_host().data : tensor.get()->data;
+    };
+    const bool quantised = matrix.format != THRUD_WEIGHT_PLAIN;
+    matrix.data = quantised ? values.data(side) : data(plain);
+    if (quantised) matrix.scales = scales.data(side);
+    if (matrix.format == THRUD_WEIGHT_NVFP4) matrix.block_scales = block_scales.data(side);
+    call.weight = &matrix;
+    call.x = data(x);
+    call.bias = data(bias);
+    call.residual = data(residual);
+  }
+
+  std::vector<double> reference() {
+    thrud_linear_args call = args;
+    thrud_weight matrix = weight;
+    point(call, matrix, Side::kHost);
+    std::vector<double> exact(args.rows * weight.n);
+    check(thrud_linear_reference(&call, exact.data()));
+    return exact;
+  }
+
+  thrud_status launch() const { return thrud_linear(&context, &args); }
+
+  thrud_context context;
+  Tensor x, plain, bias, residual, out;
+  Array<uint8_t> values, block_scales;
+  Array<float> scales;
+  thrud_weight weight = THRUD_INIT(thrud_weight);
+  thrud_linear_args args = THRUD_INIT(thrud_linear_args);
+};
+
+// Each output is within bf16's rounding, and float32's error in a sum of k terms.
+testing::AssertionResult is_near(const std::vector<double>& found, const std::vector<double>& exact,
+                                 int k) {
+  for (size_t i = 0; i < exact.size(); ++i) {
+    if (std::abs(found.at(i) - exact[i]) <= std::abs(exact[i]) / 256 + 2e-6 * k) continue;
+    return testing::AssertionFailure()
+           << "output " << i << " is " << found[i] << ", not " << exact[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult runs_right(Product& product) {
+  check(product.launch());
+  return is_near(product.out.values(), product.reference(), product.weight.k);
+}
+
+TEST_P(Linear, SanitizeEveryKernel) {
+  for (const thrud_weight_format format : kFormats) {
+    for (const int rows : {3, 16, 70}) {
+      Product product(device().with_workers(2), {rows, 75, 592, format});
+      product.args.tile_rows = 20;
+      product.args.tile_depth = 128;
+      product.weight.constant = rows % 2;
+      EXPECT_TRUE(runs_right(product)) << "format " << format << ", " << rows << " rows";
+    }
+  }
+}
+
+TEST_P(Linear, SanitizeClusters) {
+  for (const int cluster : {2, 4}) {
+    Product product(device(), {7 * cluster / 2, 150, 1160});
+    product.args.blocks = 2 * cluster;
+    product.args.tile_depth = 128;
+    product.args.stages = 2;
+    product.args.cluster = cluster;
+    EXPECT_TRUE(runs_right(product)) << "clusters of " << cluster;
+  }
+}
+
+TEST_P(Linear, RandomShapesAndSettings) {
+  for (int seed = 0; seed < draws(40); ++seed) {
+    Random random(seed);
+    const thrud_weight_format format = kFormats[random.between(0, 2)];
+    const int k = random.size_up_to(100) * (format == THRUD_WEIGHT_NVFP4 ? 16 : 8);
+    Product product(device(), {random.size_up_to(80), random.size_up_to(400), k, format,
+                               random.pick<thrud_dtype>({THRUD_DTYPE_BF16, THRUD_DTYPE_FP16})});
+    thrud_linear_args& args = product.args;
+    for (int32_t* setting :
+         {&args.blocks, &args.tile_rows, &args.tile_depth, &args.stages, &args.cluster}) {
+      *setting = random.one_in(2) ? 0 : random.size_up_to(1000);
+    }
+    args.row_invariant = random.between(0, 1);
+    product.weight.constant = random.between(0, 1);
+    ASSERT_TRUE(runs_right(product)) << "seed " << seed;
+  }
+}
+
+TEST_P(Linear, SanitizeOverlapped) {
+  constexpr int kRows = 5, kSplit = 90, kSecondN = 50, kSecondK = 40;
+  Product first(device(), {kRows, 134, 264});
+  Product second(device(), {kRows, kSecondN, kSecondK});
+  Memory workspace(device(), THRUD_CHAIN_WORKSPACE_BYTES);
+  first.context.workspace = workspace.data();
+  first.context.workspace_bytes = workspace.size();
+  thrud_chain_args chain = THRUD_INIT(thrud_chain_args);
+  chain.split = kSplit;
+  chain.weight = &second.weight;
+  chain.out = second.args.out;
+  check(thrud_linear_overlapped(&first.context, &first.args, &chain));
+  const std::vector<double> y = first.out.values();
+  EXPECT_TRUE(is_near(y, first.reference(), first.weight.k));
+
+  const std::vector<double> weights = second.plain.values();
+  std::vector<double> exact(size_t{kRows} * kSecondN);
+  for (int i = 0; i < kRows * kSecondN; ++i) {
+    for (int k = 0; k < kSecondK; ++k) {
+      exact[i] +=
+          y[i / kSecondN * first.weight.n + kSplit + k] * weights[i % kSecondN * kSecondK + k];
+    }
+  }
+  EXPECT_TRUE(is_near(second.out.values(), exact, 30 * kSecondK));
+}
+
+TEST_P(Linear, SanitizeQuantizing) {
+  Product product(device(), {2, 11, 72, THRUD_WEIGHT_FP8});
+  thrud_weight source = THRUD_INIT(thrud_weight);
+  source.n = product.weight.n;
+  source.k = product.weight.k;
+  source.data = product.plain.get()->data;
+  check(thrud_quantize_weight(&product.context, &source, THRUD_DTYPE_BF16, product.values.data(),
+                              product.scales.data()));
+  const std::vector<double> exact = product.plain.values();
+  const Bytes& stored = product.values.pull();
+  const std::vector<float>& scales = product.scales.pull();
+  for (size_t i = 0; i < exact.size(); ++i) {
+    const double scale = scales[i / source.k];
+    ASSERT_NEAR(thrud::decode_e4m3(stored[i]) * scale, exact[i],
+                std::abs(exact[i]) / 16 + scale / 1024);
+  }
+}
+
+TEST_P(Linear, WaitsForWhatThePreviousKernelWrites) {
+  if (!device().is_gpu()) GTEST_SKIP();
+  for (const bool constant : {false, true}) {
+    Product product(device(), {4, 300, 512});
+    product.weight.constant = constant ? 1 : 0;
+    Memory& late = (constant ? product.x : product.plain).memory();
+    Array<uint8_t> source(device(), late.bytes());
+    check(product.launch());  // Loading the kernel would otherwise delay it.
+    late.fill(0xFF);
+    gpu::copy_late(late.data(), source.data(), late.size());
+    EXPECT_TRUE(runs_right(product)) << "constant: " << constant;
+  }
+}
+
+TEST_P(Linear, BadArgumentsAreNamed) {
+  const auto refusal = [](const std::function<void(Product&)>& spoil) {
+    Product product(device(), {2, 8, 16});
+    spoil(product);
+    return std::string(product.launch() == THRUD_OK ? "accepted" : thrud_last_error());
+  };
+  const std::pair<const char*, std::function<void(Product&)>> faults[] = {
+      {"multiple of 8", [](Product& p) { p.weight.k = 12; }},
+      {"weight.format 3", [](Product& p) { p.weight.format = 3; }},
+      {"weight.data is null", [](Product& p) { p.weight.data = nullptr; }},
+      {"weight.scales", [](Product& p) { p.weight.scales = p.scales.data(); }},
+      {"rows is -1", [](Product& p) { p.args.rows = -1; }},
+      {"x has a row stride of 8", [](Product& p) { p.args.x_stride = 8; }},
+      {"out is null", [](Product& p) { p.args.out = nullptr; }},
+      {"overlap x", [](Product& p) { p.args.out = p.x.get()->data; }},
+      {"overlap the weight", [](Product& p) { p.args.out = p.plain.get()->data; }},
+      {"negative", [](Product& p) { p.args.stages = -1; }}};
+  for (const auto& [words, spoil] : faults) {
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, refusal(spoil));
+  }
+}
+
+}  // namespace
+}  // namespace thrud_test
