@@ -107,7 +107,8 @@ def vllm_serve(vllm_environment):
     def serve(model, **options):
         flags = ["--attention-backend", "THRUD", "--kv-cache-dtype", "fp6_e2m3"]
         for name, value in (engines.SMALL_ENGINE | options).items():
-            flags += [f"--{name}"] if value is True else [f"--{name}", json.dumps(value)]
+            text = value if isinstance(value, str) else json.dumps(value)
+            flags += [f"--{name}"] if value is True else [f"--{name}", text]
         with (
             mock.patch.dict(os.environ, vllm_environment | {"no_proxy": "*"}),
             serving(parse(model, flags)) as url,

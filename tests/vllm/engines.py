@@ -1,5 +1,6 @@
 """What the tests ask of vLLM. These functions run in a child process: see `in_vllm` in conftest."""
 
+import asyncio
 import contextlib
 import random
 from dataclasses import dataclass, field
@@ -54,19 +55,24 @@ def start(model, **options):
     return LLM(model, disable_log_stats=False, **SMALL_ENGINE | options)
 
 
-def ask(llm, prompts, *, temperature=0, **options):
+def _sampling(temperature=0):
     from vllm import SamplingParams
 
-    sampling = SamplingParams(
+    return SamplingParams(
         temperature=temperature, seed=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0
     )
+
+
+def _reply(done):
+    tokens, steps = list(done.outputs[0].token_ids), done.outputs[0].logprobs
+    logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+    return Reply(list(done.prompt_token_ids), tokens, logprobs, done.num_cached_tokens)
+
+
+def ask(llm, prompts, *, temperature=0, **options):
     prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
-    replies = []
-    for done in llm.generate(prompts, sampling, use_tqdm=False, **options):
-        tokens, steps = list(done.outputs[0].token_ids), done.outputs[0].logprobs
-        logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
-        replies.append(Reply(list(done.prompt_token_ids), tokens, logprobs, done.num_cached_tokens))
-    return replies
+    outputs = llm.generate(prompts, _sampling(temperature), use_tqdm=False, **options)
+    return [_reply(done) for done in outputs]
 
 
 def exercise(llm, rounds=None, **options):
@@ -98,12 +104,32 @@ def generate(model, *, rounds=None, save_to=None, adapter=None, **options):
         return run
 
 
+def generate_on_each_replica(model, replicas):
+    from vllm import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    async def ask_replica(rank):
+        prompt = {"prompt_token_ids": prompt_rounds()[0][0]}
+        outputs = llm.generate(prompt, _sampling(), str(rank), data_parallel_rank=rank)
+        return _reply([output async for output in outputs][-1])
+
+    async def ask_all():
+        try:
+            return await asyncio.gather(*map(ask_replica, range(replicas)))
+        finally:
+            llm.shutdown()
+
+    arguments = AsyncEngineArgs(model, data_parallel_size=replicas, **SMALL_ENGINE | FP6)
+    llm = AsyncLLM.from_engine_args(arguments)
+    return asyncio.run(ask_all())
+
+
 def layers_of(llm):
     return llm.llm_engine.vllm_config.compilation_config.static_forward_context
 
 
-def generate_with_and_without_calibration(model, rounds):
-    with running(model, **FP6) as llm:
+def generate_with_and_without_calibration(model, rounds, **options):
+    with running(model, **FP6, **options) as llm:
         calibrated = exercise(llm, rounds)
         llm.reset_prefix_cache()
         for layer in layers_of(llm).values():

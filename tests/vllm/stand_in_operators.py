@@ -4,6 +4,8 @@ The released wheel is built for CUDA. With `custom_ops: ["none"]` vLLM uses its 
 nearly everything; these are the calls that go straight to `torch.ops._C`.
 """
 
+import dataclasses
+
 import torch
 
 
@@ -33,6 +35,24 @@ def causal_conv1d_weight_pack(weight):
     return weight
 
 
+def spare_the_interpreter():
+    """Triton's interpreter takes a second a token to walk a real vocabulary."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+    from vllm.v1.worker.gpu.sample import logprob, sampler
+
+    sample = sampler.gumbel_sample
+
+    def sample_unless_greedy(logits, requests, temperature, *args, **kwargs):
+        if temperature[requests].any():
+            return sample(logits, requests, temperature, *args, **kwargs)
+        return logits.argmax(dim=-1)
+
+    sampler.gumbel_sample = sample_unless_greedy
+    logprob.compute_token_logprobs = lambda x, ids: x.float().log_softmax(-1).gather(-1, ids.long())
+    # It checks every integer sum for overflow, and then ignores the answer.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 def register():
     if hasattr(torch.ops._C, "init_cpu_memory_env"):  # vLLM's own CPU build.
         return
@@ -43,3 +63,4 @@ def register():
 
     for name in ("_cpu_gdn_attention_nonspec", "_cpu_gdn_attention_spec_aware"):
         setattr(gdn_attention, name, lambda *args, **kwargs: None)
+    spare_the_interpreter()

@@ -17,9 +17,11 @@ def test_softcap_and_a_window_layer_left_in_bf16(in_vllm, tmp_path):
     assert worst_gap(model, run.replies) < 0.1
 
 
-def test_sinks_and_a_packed_window_layer(in_vllm, tmp_path):
+def test_sinks_and_a_packed_window_layer_with_ngram_drafts(in_vllm, tmp_path):
     model = tiny_models.with_sinks(tmp_path)
-    run = in_vllm(engines.generate, model, block_size=48, **FP6)
+    speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    run = in_vllm(engines.generate, model, block_size=48, speculative_config=speculation, **FP6)
+    assert run.drafted
     assert worst_gap(model, run.replies) < 0.1
 
 

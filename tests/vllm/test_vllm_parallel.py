@@ -1,7 +1,6 @@
 """Several ranks, LoRA and batch invariance, on fp6."""
 
 import engines
-import openai
 import pytest
 import start_up
 import tiny_models
@@ -37,22 +36,10 @@ def test_ranks_that_share_a_kv_head_take_the_same_part_of_a_file(in_vllm):
 
 
 @two_devices
-def test_data_parallel_engines(vllm_serve, qwen3):
-    def ask(rank, prompt):
-        choice = client.completions.create(
-            model=qwen3,
-            prompt=prompt,
-            max_tokens=8,
-            temperature=0,
-            logprobs=0,
-            extra_body={"return_token_ids": True, "ignore_eos": True},
-            extra_headers={"X-data-parallel-rank": str(rank)},
-        ).choices[0]
-        return engines.Reply(prompt, choice.token_ids, choice.logprobs.token_logprobs)
-
-    with vllm_serve(qwen3, data_parallel_size=2, api_server_count=1) as url:
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-        first, second = (ask(rank, engines.prompt_rounds()[0][0]) for rank in range(2))
+def test_data_parallel_engines(in_vllm, qwen3):
+    env = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # Set at all, it lets replicas share a NUMA node.
+    first, second = in_vllm(engines.generate_on_each_replica, qwen3, replicas=2, env=env)
+    assert in_vllm.log.count("fitted at start-up") == 1
     assert first == second
     assert worst_gap(qwen3, [first]) < 0.1
 

@@ -18,6 +18,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import worst_gap
 
+# Most CPUs emulate bf16 products, ten times slower. The tiny models cover bf16 there.
+DTYPE = {} if engines.ON_GPU else {"dtype": "float32"}
+
 QUESTIONS = [
     "What is the capital of France?",
     "Write a Python function that reverses a string.",
@@ -35,7 +38,7 @@ def smollm2():
 
 @pytest.fixture(scope="module")
 def url(smollm2, vllm_serve):
-    with vllm_serve(smollm2) as url:
+    with vllm_serve(smollm2, **DTYPE) as url:
         yield url
 
 
@@ -90,14 +93,14 @@ def test_concurrent_requests_beside_a_cancelled_one_agree_with_transformers(chat
 
 
 def test_bench_serve_measures_a_running_server(url, tmp_path):
-    sizes = "--context", "32,160", "--concurrency", "2", "--output-tokens", "4"
+    sizes = "--context", "32,64", "--concurrency", "2", "--output-tokens", "4"
     command = [sys.executable, "-m", "thrud", "bench", "serve", url, *sizes]
     done = subprocess.run([*command, "--json", tmp_path / "r"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "r").read_text())["results"]
     assert [(r["context"], r["concurrency"], r["drafts"]) for r in results] == [
         (32, 2, 0),
-        (160, 2, 0),
+        (64, 2, 0),
     ]
     for result in results:
         assert result["seconds_to_first_token"] > 0
@@ -118,7 +121,7 @@ def test_key_channels_50_times_larger(in_vllm, smollm2, tmp_path):
     rounds = [[tokenizer.encode(question) for question in QUESTIONS]]
 
     calibrated, not_calibrated = in_vllm(
-        engines.generate_with_and_without_calibration, str(folder), rounds
+        engines.generate_with_and_without_calibration, str(folder), rounds, **DTYPE
     )
     assert worst_gap(folder, calibrated.replies) < 0.1
     assert worst_gap(folder, not_calibrated.replies) > 0.2

@@ -16,6 +16,7 @@ def test_a_model_drafting_for_itself_is_mostly_accepted(in_vllm, qwen3):
     run = in_vllm(engines.generate, qwen3, speculative_config=speculation, **FP6)
     assert "fp6 in 4 layers" in in_vllm.log
     assert worst_gap(qwen3, run.replies) < 0.1
+    assert "cannot update draft decode metadata" not in in_vllm.log, "no fused draft loop"
     print("accepted", run.accepted, "of", run.drafted)
     assert run.accepted > 0.7 * run.drafted > 0
 
@@ -39,16 +40,26 @@ def test_every_layer_of_a_dspark_drafter_matches_the_reference(in_vllm, qwen3, t
         "draft_sample_method": "probabilistic",
         "enable_adaptive_verification": ragged,
     }
+    assert_audit_passes(in_vllm, qwen3, speculation, layers=5)
+
+
+def test_every_layer_of_a_dflash_drafter_matches_the_reference(in_vllm, qwen3, tmp_path):
+    drafter = tiny_models.dflash_drafter(tmp_path, layers=2)
+    speculation = {"method": "dflash", "model": drafter, "num_speculative_tokens": 3}
+    assert_audit_passes(in_vllm, qwen3, speculation, layers=2)
+
+
+def assert_audit_passes(in_vllm, model, speculation, *, layers):
     run, errors, eager_calls = in_vllm(
-        drafter_audit.generate, qwen3, speculative_config=speculation, **FP6
+        drafter_audit.generate, model, speculative_config=speculation, **FP6
     )
     assert run.drafted
-    assert worst_gap(qwen3, run.replies) < 0.15
-    assert (eager_calls == 0) == ON_GPU
-    assert [format for _, format in errors] == ["fp6"] * 5
+    assert worst_gap(model, run.replies) < 0.15
+    assert [format for _, format in errors] == ["fp6"] * layers
     for layer, pairs in errors.items():
         to_cache, to_unrounded = torch.tensor(pairs).amax(dim=0).tolist()
         print(layer, len(pairs), "requests:", to_cache, to_unrounded)
         assert len(pairs) >= 10
         assert to_cache < 0.01
         assert to_unrounded < 0.1
+    assert (eager_calls == 0) == ON_GPU

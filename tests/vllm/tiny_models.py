@@ -162,8 +162,8 @@ def hybrid_with_vision(folder, *, mute_linear_attention):
     return str(folder)
 
 
-def _random(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16) * SHAPE["initializer_range"]
+def _random(*shape, deviation=SHAPE["initializer_range"]):
+    return torch.randn(shape, dtype=torch.bfloat16) * deviation
 
 
 def _decoder_layers(config):
@@ -173,9 +173,10 @@ def _decoder_layers(config):
     return weights
 
 
-def eagle_drafter(folder):
-    config = transformers.LlamaConfig(**SHAPE | {"num_hidden_layers": 1})
-    weights = _decoder_layers(config) | {"fc.weight": _random(WIDTH, 2 * WIDTH)}
+def eagle_drafter(folder, **changes):
+    config = transformers.LlamaConfig(**SHAPE | changes | {"num_hidden_layers": 1})
+    weights, width = _decoder_layers(config), config.hidden_size
+    weights["fc.weight"] = _random(width, 2 * width, deviation=config.initializer_range)
     del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
     config.architectures = ["LlamaForCausalLM"]
     _write(folder, config, weights)
@@ -186,18 +187,33 @@ def dspark_drafter(folder, layers):
     options = {"mask_token_id": 5, "markov_rank": 16, "target_layer_ids": [0, 1], "block_size": 7}
     options |= {"num_hidden_layers": layers, "enable_confidence_head": True}
     config = transformers.Qwen3Config(**SHAPE | options)
-    weights = _decoder_layers(config) | {
-        "fc.weight": _random(WIDTH, 2 * WIDTH),
-        "hidden_norm.weight": torch.ones(WIDTH, dtype=torch.bfloat16),
+    torch.manual_seed(3)
+    heads = {
         "confidence_head.proj.weight": _random(1, WIDTH),
         "confidence_head.proj.bias": _random(1),
         "markov_head.markov_w1.weight": _random(VOCABULARY, 16),
         "markov_head.markov_w2.weight": _random(VOCABULARY, 16),
     }
-    enlarge_key_channels(weights)
-    config.architectures = ["Qwen3DSparkModel"]
-    _write(folder, config, weights)
+    _write_block_drafter(folder, config, "Qwen3DSparkModel", heads)
     return str(folder)
+
+
+def dflash_drafter(folder, layers):
+    options = {"mask_token_id": 5, "target_layer_ids": [0, 1]}
+    config = transformers.Qwen3Config(
+        **SHAPE | {"num_hidden_layers": layers}, dflash_config=options
+    )
+    _write_block_drafter(folder, config, "DFlashDraftModel", {})
+    return str(folder)
+
+
+def _write_block_drafter(folder, config, architecture, extra_weights):
+    weights = _decoder_layers(config) | extra_weights
+    weights["fc.weight"] = _random(WIDTH, 2 * WIDTH)
+    weights["hidden_norm.weight"] = torch.ones(WIDTH, dtype=torch.bfloat16)
+    enlarge_key_channels(weights)
+    config.architectures = [architecture]
+    _write(folder, config, weights)
 
 
 def lora(folder, base):

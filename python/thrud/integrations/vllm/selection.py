@@ -101,7 +101,8 @@ def _find_obstacle(layer: Any) -> Obstacle | None:
     if layer.use_mla:
         return Obstacle("multi-head latent attention")
     if layer.use_mm_prefix:
-        return Obstacle("bidirectional attention over image tokens")
+        remedy = f"{STANDARD_REMEDY}, or turn images off with --language-model-only"
+        return Obstacle("bidirectional attention over image tokens", remedy)
     if not ThrudBackend.supports_head_size(layer.head_size):
         return Obstacle(f"head size {layer.head_size}")
     if not ThrudBackend.supports_block_size(layer.block_size):
