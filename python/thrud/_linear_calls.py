@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from thrud._arguments import _DTYPES, Arguments, require_tensor
-from thrud._linear_table import PLAIN_FORMATS, TORCH, LinearPlan, choose
+from thrud._linear_table import PLAIN_FORMATS, SETTINGS, TORCH, LinearPlan, choose
 from thrud._native import INT32_MAX, Fields, UnsupportedError, int32
 from thrud._native import linear as native
 from thrud._operators import _define
 
 _ABSENT = 0, 0
-_NO_SETTINGS = (0,) * 6
+_NO_SETTINGS = (0,) * len(SETTINGS)
 
 
 def dtype_id(name: str, tensor: Tensor) -> int:
@@ -168,7 +168,7 @@ def linear(
     arguments = (
         *(x.data_ptr(), x.stride(0), 0 if bias is None else bias.data_ptr()),
         *(_ABSENT if residual is None else (residual.data_ptr(), residual.stride(0))),
-        *(*out_place, *plan.settings[:4], row_invariant, plan.settings[4]),
+        *(*out_place, *plan.settings, row_invariant),
     )
     return native.linear(Arguments(x.device).context(), weight, dtype, x.shape[0], arguments)
 
@@ -195,7 +195,7 @@ def linear_overlapped(
         return _run_in_torch(y[:, split : split + width], second, None, None, z)
     flags = x.new_empty(native.CHAIN_WORKSPACE_BYTES, dtype=torch.uint8)
     context = Arguments(x.device).context(flags.data_ptr(), flags.nbytes)
-    arguments = x.data_ptr(), x.stride(0), 0, *_ABSENT, y.data_ptr(), 0, *_NO_SETTINGS
+    arguments = x.data_ptr(), x.stride(0), 0, *_ABSENT, y.data_ptr(), 0, *_NO_SETTINGS, False
     return native.linear_overlapped(
         context, fields, dtype, x.shape[0], arguments, split, second_fields, (z.data_ptr(), 0)
     )

@@ -19,7 +19,7 @@ SHIPPED = Path(__file__).parent / "linear_tables"
 
 TILES, TORCH = "tiles", "torch"
 PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-SETTINGS = ("blocks", "tile_rows", "tile_depth", "stages", "cluster")
+SETTINGS = ("blocks", "tile_rows", "tile_depth", "stages")
 
 _MAX_FILE_BYTES = 16 << 20
 _MOST_ROWS_THAT_WIN = 16

@@ -37,7 +37,7 @@ class Device {
   virtual void linear_overlapped(const OverlappedProblem& problem,
                                  const LinearSettings& settings) const {
     linear(problem.first, settings);
-    linear(problem.second, {0, 0, 0, 0, settings.row_invariant, 0});
+    linear(problem.second, {0, 0, 0, 0, settings.row_invariant});
   }
 };
 

@@ -118,10 +118,9 @@ void add_checked_out(void* out, int64_t out_stride, LinearProblem& problem) {
 }
 
 LinearSettings checked_linear_settings(const thrud_linear_args& args) {
-  require(std::min({args.blocks, args.tile_rows, args.tile_depth, args.stages, args.cluster}) >= 0,
-          "blocks, tile_rows, tile_depth, stages and cluster must not be negative");
-  return {args.blocks, args.tile_rows,          args.tile_depth,
-          args.stages, args.row_invariant != 0, args.cluster};
+  require(std::min({args.blocks, args.tile_rows, args.tile_depth, args.stages}) >= 0,
+          "blocks, tile_rows, tile_depth and stages must not be negative");
+  return {args.blocks, args.tile_rows, args.tile_depth, args.stages, args.row_invariant != 0};
 }
 
 OverlappedProblem checked_overlapped(const thrud_linear_args& args, const thrud_chain_args* chain) {

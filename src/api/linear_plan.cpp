@@ -27,20 +27,6 @@ void shape_tiles(LinearTiles& tiles, int rows_each, int most_rows, int depth, bo
   tiles.split = invariant ? kInvariantSplit : std::min(kSummingWarps / warps_across, depth / kSlab);
 }
 
-// Deals the weight's rows to blocks, or to clusters if each can take its rows in one pass.
-void deal_rows(LinearTiles& tiles, const Gpu& gpu, int n, const LinearSettings& settings) {
-  const bool possible =
-      gpu.wgmma && gpu.platform.capability == 90 && !tiles.wide() && !settings.row_invariant;
-  tiles.cluster = possible ? std::min(floor_power(wanted_or(settings.cluster, 1)), kMaxCluster) : 1;
-  for (;; tiles.cluster /= 2) {
-    // Clusters of four do not fill the groups in which a GPU has its multiprocessors.
-    const int usable = tiles.cluster > 2 ? gpu.sm_count * 10 / 11 : gpu.sm_count;
-    const int blocks = wanted_or(settings.blocks, std::min(usable, ceil_div(n, kFewestRowsEach)));
-    tiles.blocks = std::clamp(blocks / tiles.cluster, 1, std::min(n, kMaxBlocks));
-    if (tiles.cluster == 1 || ceil_div(n, tiles.blocks) <= kSummingThreads) return;
-  }
-}
-
 LinearProblem with_weight_rows(LinearProblem problem, int n) {
   problem.weight.n = n;
   return problem;
@@ -55,19 +41,19 @@ LinearLaunch plan_linear(const Gpu& gpu, const LinearProblem& problem,
   tiles.bits = weight_bits(weight.format, problem.dtype);
   tiles.x_rows = std::min(problem.rows, kWideXRows);
   const bool invariant = settings.row_invariant;
-  deal_rows(tiles, gpu, weight.n, settings);
+  tiles.blocks = std::min(
+      {wanted_or(settings.blocks, std::min(gpu.sm_count, ceil_div(weight.n, kFewestRowsEach))),
+       weight.n, kMaxBlocks});
   const int rows_each = ceil_div(weight.n, tiles.blocks);
-  const int k_each = ceil_div(weight.k, tiles.cluster);
 
   const int most = gpu.platform.shared_per_block - kBarrierBytes;
   const int room = tiles.wide() ? most : std::min(most, kRingBytes);
 
   const int all_rows = kSummingWarps / (invariant ? kInvariantSplit : 1) * kWarpRows;
-  int most_rows =
-      tiles.cluster > 1 ? all_rows : std::min(wanted_or(settings.tile_rows, all_rows), all_rows);
+  int most_rows = std::min(wanted_or(settings.tile_rows, all_rows), all_rows);
   const int shallowest = least_depth(tiles.bits);
   int depth = std::clamp(
-      std::min(floor_power(wanted_or(settings.tile_depth, kMaxDepth)), ceil_power(k_each)),
+      std::min(floor_power(wanted_or(settings.tile_depth, kMaxDepth)), ceil_power(weight.k)),
       shallowest, kMaxDepth);
 
   const int stage_limit = settings.tile_depth != 0 ? most / kFewestStages : room / kWantedStages;
@@ -83,7 +69,7 @@ LinearLaunch plan_linear(const Gpu& gpu, const LinearProblem& problem,
   tiles.stages =
       std::clamp(std::min(stages, most / tiles.stage_bytes()), kFewestStages, kMaxLinearStages);
   tiles.lead = tiles.stages;
-  const int64_t steps = int64_t{ceil_div(rows_each, tiles.rows)} * ceil_div(k_each, depth);
+  const int64_t steps = int64_t{ceil_div(rows_each, tiles.rows)} * ceil_div(weight.k, depth);
   int bytes = static_cast<int>(std::min<int64_t>(tiles.stages, steps)) * tiles.stage_bytes();
 
   // Blocks that start early go wherever there is room, and would crowd some multiprocessors. That
@@ -110,10 +96,8 @@ OverlappedLaunch plan_overlapped(const Gpu& gpu, const OverlappedProblem& proble
                        .tile_rows = 0,
                        .tile_depth = 0,
                        .stages = 0,
-                       .row_invariant = settings.row_invariant,
-                       .cluster = 1};
+                       .row_invariant = settings.row_invariant};
   LinearSettings large = settings;
-  large.cluster = 1;
   large.blocks = wanted_or(settings.blocks, gpu.sm_count - chain.blocks);
 
   OverlappedLaunch launch{plan_linear(gpu, with_weight_rows(problem.first, problem.split), large),

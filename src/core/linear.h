@@ -66,7 +66,6 @@ struct LinearSettings {
   int32_t tile_depth;
   int32_t stages;
   bool row_invariant;
-  int32_t cluster;
 };
 
 struct QuantizeProblem {

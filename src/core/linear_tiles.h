@@ -8,9 +8,6 @@
 // Two warps copy the weight and two copy x. Each of the other eight multiplies 32 of the rows by
 // every split-th slab of 64 values. At the end of a pass they add up their sums, in a fixed order,
 // in the stage that they have just used.
-//
-// Every block reads x, which for many rows of x and few of the weight costs more than the weight.
-// So on Hopper the blocks of a cluster may share one pass, each taking every cluster-th step.
 #pragma once
 
 #include "core/linear.h"
@@ -27,8 +24,7 @@ inline constexpr int kWarpRows = 32;
 inline constexpr int kSlab = 64;
 inline constexpr int kPieceBytes = 16;  // Of one copy.
 inline constexpr int kBankBytes = 128;  // Rows and stages are multiples of this.
-inline constexpr int kMaxCluster = 4;
-inline constexpr int kSumRows = 16;  // Rows of x whose sums are added up at a time.
+inline constexpr int kSumRows = 16;     // Rows of x whose sums are added up at a time.
 
 // There are two kernels, for this many rows of x at a time.
 inline constexpr int kNarrowXRows = 16;
@@ -41,8 +37,7 @@ inline constexpr int kInvariantSplit = 2;
 THRUD_SHARED constexpr int least_depth(int bits) { return bits == 4 ? 256 : 128; }
 
 struct LinearTiles {
-  int32_t blocks;   // Or clusters,
-  int32_t cluster;  // of this many blocks.
+  int32_t blocks;
   int32_t rows;
   int32_t depth;
   int32_t split;

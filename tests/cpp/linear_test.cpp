@@ -113,17 +113,6 @@ TEST_P(Linear, SanitizeEveryKernel) {
   }
 }
 
-TEST_P(Linear, SanitizeClusters) {
-  for (const int cluster : {2, 4}) {
-    Product product(device(), {7 * cluster / 2, 150, 1160});
-    product.args.blocks = 2 * cluster;
-    product.args.tile_depth = 128;
-    product.args.stages = 2;
-    product.args.cluster = cluster;
-    EXPECT_TRUE(runs_right(product)) << "clusters of " << cluster;
-  }
-}
-
 TEST_P(Linear, RandomShapesAndSettings) {
   for (int seed = 0; seed < draws(40); ++seed) {
     Random random(seed);
@@ -132,8 +121,7 @@ TEST_P(Linear, RandomShapesAndSettings) {
     Product product(device(), {random.size_up_to(80), random.size_up_to(400), k, format,
                                random.pick<thrud_dtype>({THRUD_DTYPE_BF16, THRUD_DTYPE_FP16})});
     thrud_linear_args& args = product.args;
-    for (int32_t* setting :
-         {&args.blocks, &args.tile_rows, &args.tile_depth, &args.stages, &args.cluster}) {
+    for (int32_t* setting : {&args.blocks, &args.tile_rows, &args.tile_depth, &args.stages}) {
       *setting = random.one_in(2) ? 0 : random.size_up_to(1000);
     }
     args.row_invariant = random.between(0, 1);

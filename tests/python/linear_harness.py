@@ -42,7 +42,7 @@ def make_weight(kind, n, k, dtype, device, **place):
     return thrud.Nvfp4Weight(*tensors), values
 
 
-def run_kernel(x, weight, bias=None, residual=None, out=None, settings=(0,) * 5, **options):
+def run_kernel(x, weight, bias=None, residual=None, out=None, settings=(0, 0, 0, 0), **options):
     """Thrud's own kernel, whatever the table would choose."""
     if out is None:
         out = x.new_full((len(x), weight.shape[0]), torch.nan)

@@ -13,7 +13,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp16"])
 
 PLATFORMS = {"cpu": [None, "portable"], "cuda": [None, "rtx30", "a100"]}
-SETTINGS = st.tuples(*(st.just(0) | st.integers(1, most) for most in (300, 300, 3000, 10, 5)))
+SETTINGS = st.tuples(*(st.just(0) | st.integers(1, most) for most in (300, 300, 3000, 10)))
 
 
 def rows_of(m, width, dtype, device, **place):
@@ -78,7 +78,7 @@ def test_an_invariant_row_ignores_its_neighbours_and_the_settings(device, kind):
     for first, count in (0, 1), (77, 1), (5, 9), (20, 16), (3, 17), (70, 65):
         rows = slice(first, first + count)
         assert torch.equal(thrud.linear(x[rows], weight, row_invariant=True), whole[rows])
-        other = run_kernel(x[rows], weight, settings=(3, 200, 256, 2, 2), row_invariant=True)
+        other = run_kernel(x[rows], weight, settings=(3, 200, 256, 2), row_invariant=True)
         assert torch.equal(other, whole[rows])
 
 

@@ -75,7 +75,7 @@ class Weight(ctypes.Structure):
 class LinearArgs(ctypes.Structure):
     _fields_ = _fields(
         """i32 dtype; i64 rows; ptr weight x; i64 x_stride; ptr bias residual; i64 residual_stride;
-        ptr out; i64 out_stride; i32 blocks tile_rows tile_depth stages row_invariant cluster"""
+        ptr out; i64 out_stride; i32 blocks tile_rows tile_depth stages row_invariant reserved"""
     )
 
 

@@ -29,22 +29,19 @@ def candidates(shape: Shape, rows: int, gpu: torch.device) -> Iterator[tuple[int
     most = min(properties.multi_processor_count, shape.n)
     half = properties.shared_memory_per_multiprocessor // 2 - 2 * _KIB
     value_bytes = 1 if shape.fp8 else 2
-    clusters = (1, 2, 4) if properties.major == 9 and rows <= 16 else (1,)
     fewer = [count for count in (shape.n // 16, shape.n // 32, shape.n // 64) if 0 < count < most]
-    for blocks, cluster in [*((0, each) for each in clusters), *((each, 1) for each in fewer)]:
-        each = -(-shape.n * cluster // (blocks or most))
-        if (cluster > 1 and each > _TILE_ROWS) or (blocks and rows <= 16 and shape.k > 2048):
-            continue
+    for blocks in [0, *fewer] if rows > 16 or shape.k <= 2048 else [0]:
+        each = -(-shape.n // (blocks or most))
         for depth in 128, 256, 512, 1024, 2048:
             stage = depth * (min(each, _TILE_ROWS) * value_bytes + 2 * min(rows, 64))
-            steps = -(-shape.k // (depth * cluster)) * -(-each // _TILE_ROWS)
-            if depth * cluster >= 2 * max(shape.k, 128) or stage > half:
+            steps = -(-shape.k // depth) * -(-each // _TILE_ROWS)
+            if depth >= 2 * max(shape.k, 128) or stage > half:
                 continue
             if stage >= 12 * _KIB or steps == 1:
-                yield blocks, 0, depth, 0, cluster
+                yield blocks, 0, depth, 0
                 # A short kernel may gain by leaving room for the next one's blocks.
                 if 2 * stage <= half < steps * stage <= 3 * half:
-                    yield blocks, 0, depth, half // stage, cluster
+                    yield blocks, 0, depth, half // stage
 
 
 def _best_settings(bench: Bench, work: Workload, rows: int) -> LinearPlan:

@@ -1,7 +1,8 @@
 // The one algorithm, included into each instruction set's namespace once its Isa is defined.
 //
 // Each output is a dot product, summed lane by lane. A chunk of a panel of the weight is decoded
-// into L1, and multiplied by a few rows of x at a time while the next panel is fetched.
+// into L1, and multiplied by a few rows of x at a time while the next panel is fetched. For
+// one or two rows of x, the weight goes straight into registers instead.
 #pragma once
 
 namespace thrud::cpu::THRUD_SET {
@@ -9,6 +10,7 @@ namespace thrud::cpu::THRUD_SET {
 using Operand = Isa::Operand;
 
 inline constexpr int kValues = kVectorBytes / Isa::kOperandBytes;  // In one operand.
+inline constexpr int kDirectXRows = 2;
 inline constexpr int kChunkOperands = 2048 / kVectorBytes;
 
 // A codec has kBits, kFactor (what its values are too small by), and decode(), which reads the
@@ -30,6 +32,21 @@ THRUD_INLINE void decode_run(const uint8_t* row, const uint8_t* scales, int k, i
 struct Chunk {
   Operand rows[kPanelRows][kChunkOperands];
   int count;
+
+  [[nodiscard]] THRUD_INLINE Operand operand(int n, int at) const { return rows[n][at]; }
+};
+
+// The whole operands of a panel, decoded as they are used.
+template <class Codec>
+struct StoredPanel {
+  const uint8_t* rows[kPanelRows];
+  const uint8_t* scales[kPanelRows];
+  int count;
+
+  [[nodiscard]] THRUD_INLINE Operand operand(int n, int at) const {
+    return Codec::decode(rows[n] + int64_t{at} * (kValues * Codec::kBits / 8), scales[n],
+                         at * kValues);
+  }
 };
 
 // Memory to fetch during a product: `step` bytes, a line at most for each row of the panel, for
@@ -39,8 +56,8 @@ struct Ahead {
   int step;
 };
 
-template <int kXRows>
-THRUD_INLINE void add_chunk(const Chunk& chunk, Rows x, Floats (*sums)[kPanelRows], Ahead ahead) {
+template <int kXRows, class Source>
+THRUD_INLINE void add_chunk(const Source& chunk, Rows x, Floats (*sums)[kPanelRows], Ahead ahead) {
   Floats kept[kXRows][kPanelRows];
   THRUD_UNROLL
   for (int i = 0; i < kXRows * kPanelRows; ++i) {
@@ -56,7 +73,7 @@ THRUD_INLINE void add_chunk(const Chunk& chunk, Rows x, Floats (*sums)[kPanelRow
       inputs[m] = load<Operand>(x.row(m) + int64_t{at} * kVectorBytes);
     THRUD_UNROLL
     for (int n = 0; n < kPanelRows; ++n) {
-      const Operand weights = chunk.rows[n][at];
+      const Operand weights = chunk.operand(n, at);
       THRUD_UNROLL
       for (int m = 0; m < kXRows; ++m)
         kept[m][n] = Isa::multiply_add(weights, inputs[m], kept[m][n]);
@@ -68,8 +85,8 @@ THRUD_INLINE void add_chunk(const Chunk& chunk, Rows x, Floats (*sums)[kPanelRow
   }
 }
 
-template <int kMost = Isa::kXRows>
-THRUD_INLINE void add_rows(int rows, const Chunk& chunk, Rows x, Floats (*sums)[kPanelRows],
+template <int kMost, class Source>
+THRUD_INLINE void add_rows(int rows, const Source& chunk, Rows x, Floats (*sums)[kPanelRows],
                            Ahead ahead) {
   if (rows >= kMost) return add_chunk<kMost>(chunk, x, sums, ahead);
   if constexpr (kMost > 1) add_rows<kMost - 1>(rows, chunk, x, sums, ahead);
@@ -80,7 +97,7 @@ inline void add_all_rows(int rows, const Chunk& chunk, Rows x, Floats (*sums)[kP
                          const uint8_t* next, int bytes) {
   const int step = ceil_div(bytes, ceil_div(rows, Isa::kXRows) * chunk.count);
   for (int m = 0; m < rows; m += Isa::kXRows, next += int64_t{step} * chunk.count) {
-    add_rows(rows - m, chunk, {x.row(m), x.stride}, sums + m, {next, step});
+    add_rows<Isa::kXRows>(rows - m, chunk, {x.row(m), x.stride}, sums + m, {next, step});
   }
 }
 
@@ -138,15 +155,23 @@ void multiply_with(const LinearProblem& problem, Rows x, int first_row, int end_
   for (int first = first_row; first < end_row; first += kPanelRows) {
     const int count = lesser(kPanelRows, end_row - first);
     memset(sums, 0, problem.rows * sizeof sums[0]);
-    for (int at = 0; at < operands; at += kChunkOperands) {
+    StoredPanel<Codec> panel{{}, {}, problem.rows <= kDirectXRows ? weight.k / kValues : 0};
+    for (int n = 0; n < kPanelRows; ++n) {
+      panel.rows[n] = weight.values.row(first + lesser(n, count - 1));
+      panel.scales[n] = weight.block_scales.row(first + lesser(n, count - 1));
+    }
+    if (panel.count > 0) {
+      add_rows<kDirectXRows>(problem.rows, panel, x, sums,
+                             {panel.rows[0] + distance, kPanelRows * kOperandBytes});
+    }
+    for (int at = panel.count; at < operands; at += kChunkOperands) {
       chunk.count = lesser(kChunkOperands, operands - at);
       for (int n = 0; n < kPanelRows; ++n) {
-        const int row = first + lesser(n, count - 1);
-        decode_run<Codec>(weight.values.row(row), weight.block_scales.row(row), at * kValues,
-                          weight.k, chunk.count, chunk.rows[n]);
+        decode_run<Codec>(panel.rows[n], panel.scales[n], at * kValues, weight.k, chunk.count,
+                          chunk.rows[n]);
       }
       add_all_rows(problem.rows, chunk, {x.data + int64_t{at} * kVectorBytes, x.stride}, sums,
-                   weight.values.row(first) + distance + int64_t{at} * kPanelRows * kOperandBytes,
+                   panel.rows[0] + distance + int64_t{at} * kPanelRows * kOperandBytes,
                    chunk.count * kPanelRows * kOperandBytes);
     }
     write_panel(problem, first, count, Codec::kFactor, sums);

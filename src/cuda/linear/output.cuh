@@ -28,25 +28,22 @@ class OutputColumn {
   }
 
   // `sums` is [part][row of x][weight row], for `count` rows of x from first_x_row on.
-  // With kShared, every block of the cluster has such sums, and writes every cluster-th row.
-  template <bool kShared>
   THRUD_DEVICE void write(const float* sums, int first_x_row, int count) const {
     if (!live_) return;
-    const int blocks = kShared ? job_.tiles.cluster : 1;
-    const int step = (kSummingThreads >> column_bits()) * blocks;
-    int row = (thread_ >> column_bits()) * blocks + (kShared ? rank_in_cluster() : 0);
+    const int step = kSummingThreads >> column_bits();
+    int row = thread_ >> column_bits();
 #pragma unroll 1
     for (; row + (kBatch - 1) * step < count; row += kBatch * step) {
-      write_rows<kBatch, kShared>(sums, first_x_row, row, step);
+      write_rows<kBatch>(sums, first_x_row, row, step);
     }
 #pragma unroll 1
-    for (; row < count; row += step) write_rows<1, kShared>(sums, first_x_row, row, step);
+    for (; row < count; row += step) write_rows<1>(sums, first_x_row, row, step);
   }
 
  private:
   static constexpr int kBatch = 4;  // Rows whose loads are in flight together.
 
-  template <int kCount, bool kShared>
+  template <int kCount>
   THRUD_DEVICE void write_rows(const float* sums, int first_x_row, int row, int step) const {
     const LinearProblem& problem = job_.problem;
     const int n = first_row_ + column();
@@ -60,14 +57,11 @@ class OutputColumn {
     }
     float totals[kCount] = {};
     sums += row * pitch + column();
-    const int split = job_.tiles.split;
     const int part_pitch = lesser(job_.tiles.x_rows, kSumRows) * pitch;
 #pragma unroll(kBatch / kCount)
-    for (int index = 0; index < split * (kShared ? job_.tiles.cluster : 1); ++index) {
-      const float* part = sums + (index & (split - 1)) * part_pitch;
-      if constexpr (kShared) part = in_block(index >> floor_log2(split), part);
+    for (int part = 0; part < job_.tiles.split; ++part) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) totals[i] += part[i * step * pitch];
+      for (int i = 0; i < kCount; ++i) totals[i] += sums[part * part_pitch + i * step * pitch];
     }
     uint8_t* out = problem.out.row(first_x_row + row);
 #pragma unroll

@@ -45,6 +45,8 @@ __global__ void __launch_bounds__(kLinearThreads, 2)
     overlapped_tiles(const __grid_constant__ Jobs jobs) {
   __shared__ projection::RingBarriers barriers[2];
   static_assert(sizeof barriers <= kBarrierBytes);
+  for (projection::RingBarriers& each : barriers) each.init();
+  __syncthreads();
   const int chain_blocks = jobs.of[kSide].tiles.blocks;
   const bool in_chain = ptx::block_index() < chain_blocks;
   const int block = in_chain ? ptx::block_index() : ptx::block_index() - chain_blocks;

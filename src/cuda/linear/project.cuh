@@ -32,11 +32,6 @@ THRUD_DEVICE void copy_x(const Job& job, Ring& ring, int first_x_row, int x_rows
   }
 }
 
-template <int kXRows>
-THRUD_DEVICE bool shares_pass(const Job& job) {
-  return kHasClusters && kXRows == kNarrowXRows && job.tiles.cluster > 1;
-}
-
 template <class Codec, int kXRows>
 THRUD_DEVICE void multiply(const Job& job, Ring& ring, int first_x_row, int x_rows) {
   const auto meet = [] { ptx::sync_threads(1, kSummingThreads); };
@@ -59,12 +54,8 @@ THRUD_DEVICE void multiply(const Job& job, Ring& ring, int first_x_row, int x_ro
     for (int row = 0; row < x_rows; row += kSumRows) {
       meet();
       sums.store_next(stored);
-      if (shares_pass<kXRows>(job)) {
-        meet_cluster();
-        return column.template write<true>(stored, first_x_row, x_rows);
-      }
       meet();
-      column.template write<false>(stored, first_x_row + row, lesser(x_rows - row, kSumRows));
+      column.write(stored, first_x_row + row, lesser(x_rows - row, kSumRows));
       if constexpr (kXRows == kSumRows) break;
     }
     ring.empty_and_advance();
@@ -88,10 +79,6 @@ THRUD_DEVICE void project(const Job& job, int block, int first_x_row, RingBarrie
     copy_x(job, ring, first_x_row, x_rows);
   }
   ptx::wait_for_all_copies();
-  if (shares_pass<kXRows>(job)) {
-    if (copier >= 0) meet_cluster();  // The others have met before they wrote.
-    meet_cluster();                   // A block must outlast the reading of its sums.
-  }
 }
 
 }  // namespace thrud::cuda::projection

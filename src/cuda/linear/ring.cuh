@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/linear_tiles.h"
-#include "cuda/linear/cluster.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace thrud::cuda::projection {
@@ -21,7 +20,7 @@ struct Job {
       : problem(problem),
         tiles(tiles),
         stage_bytes(tiles.stage_bytes()),
-        steps_per_pass(ceil_div(problem.weight.k, tiles.depth * tiles.cluster)),
+        steps_per_pass(ceil_div(problem.weight.k, tiles.depth)),
         rows_each(problem.weight.n / tiles.blocks),
         longer_blocks(problem.weight.n % tiles.blocks) {}
 
@@ -34,24 +33,25 @@ struct Job {
 struct RingBarriers {
   ptx::PhaseBarrier filled[kMaxLinearStages];
   ptx::PhaseBarrier emptied[kMaxLinearStages];
+
+  // The whole block calls this, and then meets.
+  THRUD_DEVICE void init() {
+    if (const int stage = ptx::warp_index(); stage < kMaxLinearStages && ptx::lane_index() == 0) {
+      filled[stage].init(2 * kCopyingThreads);
+      emptied[stage].init(kSummingThreads);
+    }
+  }
 };
 
 // One thread's place in the ring. Each thread goes through every step, at its own pace.
 class Ring {
  public:
-  // The whole block calls this.
   THRUD_DEVICE Ring(const Job& job, int block, uint8_t* memory, RingBarriers& barriers)
       : job_(job),
         memory_(memory),
         barriers_(barriers),
         first_row_(job.first_row_of(block)),
-        end_row_(job.first_row_of(block + 1)) {
-    if (const int stage = ptx::warp_index(); stage < job.tiles.stages && ptx::lane_index() == 0) {
-      barriers.filled[stage].init(2 * kCopyingThreads);
-      barriers.emptied[stage].init(kSummingThreads);
-    }
-    __syncthreads();
-  }
+        end_row_(job.first_row_of(block + 1)) {}
 
   [[nodiscard]] THRUD_DEVICE bool done() const { return first_row_ >= end_row_; }
 
@@ -60,9 +60,7 @@ class Ring {
   [[nodiscard]] THRUD_DEVICE int rows() const {
     return lesser(job_.tiles.rows, end_row_ - first_row_);
   }
-  [[nodiscard]] THRUD_DEVICE int step() const {
-    return step_ * job_.tiles.cluster + rank_in_cluster();
-  }
+  [[nodiscard]] THRUD_DEVICE int step() const { return step_; }
   [[nodiscard]] THRUD_DEVICE bool ends_pass() const { return step_ + 1 == job_.steps_per_pass; }
 
   // Whether the block is about to end, so that the next kernel may start.

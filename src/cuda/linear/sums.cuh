@@ -142,6 +142,8 @@ class WarpSums {
     }
 #pragma unroll
     for (int j = 0; j < kXTiles; ++j) {
+      // This way out also keeps ptxas from loading all of x first, which spills on Blackwell.
+      if (ptx::kCapability >= 100 && j > 0 && j % 2 == 0 && 8 * j >= tiles_.x_rows) return;
       const uint4 pairs = *reinterpret_cast<const uint4*>(x_place(x, j, x_byte));
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) {

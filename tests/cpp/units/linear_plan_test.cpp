@@ -22,8 +22,7 @@ void check_launch(const Gpu& gpu, const LinearProblem& problem, const LinearSett
   ASSERT_TRUE(!settings.row_invariant || tiles.split == kInvariantSplit);
 
   const int64_t passes = ceil_div(ceil_div(problem.weight.n, tiles.blocks), tiles.rows);
-  const int64_t steps = passes * ceil_div(problem.weight.k, tiles.depth * tiles.cluster);
-  ASSERT_TRUE(tiles.cluster == 1 || (passes == 1 && !tiles.wide() && !settings.row_invariant));
+  const int64_t steps = passes * ceil_div(problem.weight.k, tiles.depth);
   ASSERT_GE(shared_bytes, lesser<int64_t>(steps, tiles.stages) * tiles.stage_bytes());
 }
 
@@ -36,11 +35,9 @@ TEST(LinearPlan, AnySettingsGiveTilesThatTheKernelCanRun) {
     problem.weight.k = 16 * random.size_up_to(1 << 20);
     problem.weight.format = static_cast<WeightFormat>(random.between(0, 2));
     const auto setting = [&] { return random.one_in(2) ? 0 : random.size_up_to(1 << 30); };
-    const LinearSettings settings{setting(), setting(),        setting(),
-                                  setting(), random.one_in(2), setting()};
+    const LinearSettings settings{setting(), setting(), setting(), setting(), random.one_in(2)};
     for (const platform::Platform& platform : platform::known()) {
-      ASSERT_NO_FATAL_FAILURE(check_launch(
-          {platform, random.between(1, 200), platform.capability == 90}, problem, settings))
+      ASSERT_NO_FATAL_FAILURE(check_launch({platform, random.between(1, 200)}, problem, settings))
           << "seed " << seed << " on " << platform.name;
     }
   }
