@@ -24,7 +24,7 @@ def _announce_int4() -> None:
     """Once a process. Logged, because a warnings filter could turn a valid choice into an error."""
     logging.getLogger("thrud").warning(
         "Thrud: int4 costs accuracy. On SmolLM2-135M its KL divergence from the unquantised model "
-        "is about 4 times fp8's, and 14 times fp6's. `thrud accuracy MODEL` measures your model."
+        "is 4 to 5 times fp8's, and 15 times fp6's. `thrud accuracy MODEL` measures your model."
     )
 
 

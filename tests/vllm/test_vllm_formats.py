@@ -14,6 +14,16 @@ def test_fp6_agrees_with_transformers(fp6_run, qwen3):
     assert worst_gap(qwen3, run.replies) < 0.1
 
 
+@pytest.mark.parametrize(("format", "gap", "gain"), [("k6v4", 0.3, 1.56), ("int4", 0.4, 1.93)])
+def test_four_bit_caches_agree_and_hold_more(in_vllm, qwen3, fp8_run, format, gap, gain):
+    run = in_vllm(engines.generate, qwen3, kv_cache_dtype=f"thrud_{format}")
+    assert f"{format} in 2 layers" in in_vllm.log
+    assert ("int4 costs accuracy" in in_vllm.log) == (format == "int4")
+    assert any(reply.cached for reply in run.replies)
+    assert worst_gap(qwen3, run.replies) < gap
+    assert run.cache_tokens / fp8_run[0].cache_tokens >= gain - 0.01
+
+
 def test_auto_agrees_with_transformers_and_the_banner_can_be_hidden(in_vllm, qwen3):
     env = {"THRUD_BANNER": "0", "VLLM_KV_CACHE_LAYOUT": "NHD"}
     run = in_vllm(engines.generate, qwen3, attention_backend="THRUD", env=env)
