@@ -27,7 +27,7 @@ TEST_P(Sanitize, RowTilesAtDim256) { check_row_tiles(GetParam(), 256); }
 
 TEST_P(Sanitize, ChunkBesideDecodes) {
   for (const int head_dim : {64, 128, 256}) {
-    Case call = with_requests({{130, 1}, {290, 45}, {0, 0}, {40, 5}});
+    Case call = with_requests({{130, 1}, {620, 45}, {0, 0}, {40, 5}});
     call.cache.head_dim = head_dim;
     call.q_heads = 4;
     call.rows_after = 1;

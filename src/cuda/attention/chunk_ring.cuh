@@ -35,9 +35,15 @@ struct ChunkRing {
   THRUD_DEVICE void init() {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(kWarpgroupThreads);
-      emptied[slot].init(kChunkReaders * kTileBlocks);
+      emptied[slot].init(kChunkReaders *
+                         (all_lanes_release(slot) ? kWarpgroupThreads : kTileBlocks));
     }
     bad_pages = {};
+  }
+
+  // Each lane has read scales by itself, whose memory the filler will use again.
+  THRUD_DEVICE static bool all_lanes_release(uint32_t step) {
+    return format_info(kFormat).packed && step % 2 == 0;
   }
 
   THRUD_DEVICE static uint32_t slot_of(uint32_t step) { return step % kSlots; }
@@ -48,7 +54,7 @@ struct ChunkRing {
 
   // Each warp of the readers calls this.
   THRUD_DEVICE void release(uint32_t step) {
-    if (ptx::lane_index() == 0) emptied[slot_of(step)].arrive();
+    if (all_lanes_release(step) || ptx::lane_index() == 0) emptied[slot_of(step)].arrive();
   }
 };
 
