@@ -40,8 +40,9 @@ test-cpp: install-for-tests
 	@awk '/ Test: /{name = $$3} /^\[  (PASSED|SKIPPED) +\] [0-9]/{print name, $$0}' \
 		"$(BUILD)/release/Testing/Temporary/LastTest.log"
 
+# Two workers, whose idle threads must not spin.
 test-python: install-for-tests
-	"$(BIN)/python" -m pytest
+	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile --durations 15
 
 sanitize: googletest venv
 	"$(BIN)/cmake" -S . -B "$(BUILD)/sanitize" -G Ninja -DTHRUD_BUILD_TESTS=ON \
