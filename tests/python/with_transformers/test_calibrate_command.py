@@ -161,7 +161,7 @@ def test_bad_options_are_named(folder, tmp_path):
         ([folder, "--out", folder / "model.safetensors"], "is not a calibration file"),
         ([folder, "--out", tmp_path], "not a regular file"),
         ([folder, "--out", out, "--config", dull], "either a model or --config"),
-        (["--out", out, "--config", dull], "with a `model` key"),
+        (["--out", out, "--config", dull], "dull.txt:1: expected options"),
     ]:
         assert reason in command("calibrate", *arguments)[0]
     assert not out.exists()

@@ -86,7 +86,7 @@ def layer_key(module: torch.nn.Module) -> str:
 
 def identify(model: PreTrainedModel) -> Identity:
     layers = model.config.get_text_config(decoder=True).num_hidden_layers
-    return Identity(model.name_or_path, layers, sketch(model.named_parameters()))
+    return Identity(model.name_or_path or "", layers, sketch(model.named_parameters()))
 
 
 def input_device(decoder: PreTrainedModel) -> torch.device:

@@ -28,7 +28,7 @@ def token_bytes(format: str, head_dim: int) -> int:
     return thrud.page_bytes(format, PAGE_UNIT, 1, head_dim) // PAGE_UNIT
 
 
-class StepBuilder(AttentionMetadataBuilder[Step]):
+class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
     """The kernels plan on the device from vLLM's own tensors, so there is nothing to build, and
     a captured step is right for any batch."""
 
@@ -65,7 +65,7 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
         pass
 
 
-class ThrudBackend(AttentionBackend):
+class ThrudBackend(AttentionBackend):  # type: ignore[misc]
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", *STANDARD_DTYPES, *PACKED_DTYPES]
     forward_includes_kv_cache_update = False

@@ -67,7 +67,7 @@ class LayerCache:
         return thrud.PagedCache.wrap(k, v, **scales)
 
 
-class ThrudImpl(AttentionImpl[Step]):
+class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
     # The worker's hooks provide these once the model is loaded.
     cache: LayerCache
     workspace: Tensor
@@ -85,7 +85,7 @@ class ThrudImpl(AttentionImpl[Step]):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
-        **options: object,
+        **options: Any,
     ) -> None:
         if reason := unsupported_option(alibi_slopes=alibi_slopes, **options):
             raise thrud.UnsupportedError(f"Thrud cannot serve {reason}")

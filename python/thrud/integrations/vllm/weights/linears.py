@@ -65,8 +65,7 @@ def _swap(layer: Any, constant: bool) -> bool:
         return False
     rows = None
     if _has_own_kernel(layer):
-        weight = layer.weight
-        rows = _measured_wins(*weight.shape, weight.device, weight.dtype)
+        rows = _measured_wins(layer.weight)
         if not rows:
             return False
     # A copy keeps the class and the other methods, which models and vLLM's reloading look for.
@@ -87,6 +86,7 @@ def _has_own_kernel(layer: Any) -> bool:
     return chosen_backend or skinny or _has_low_latency_method(layer)
 
 
-def _measured_wins(n: int, k: int, device: torch.device, dtype: torch.dtype) -> frozenset[int]:
+def _measured_wins(weight: torch.Tensor) -> frozenset[int]:
+    (n, k), device, dtype = weight.shape, weight.device, weight.dtype
     plans = {m: thrud.linear_plan(n, k, rows=m, device=device, dtype=dtype) for m in _FEW_ROWS}
     return frozenset(m for m, plan in plans.items() if plan.wins and plan.measured)
