@@ -44,9 +44,8 @@ def acceptance(model, prompts, *, tokens, temperatures):
         trim(draft_model, *args)
 
     speculation = {"method": "draft_model", "model": model, "num_speculative_tokens": 1}
-    sampling = "probabilistic" if any(temperatures) else "greedy"
     options = {
-        "speculative_config": speculation | {"draft_sample_method": sampling},
+        "speculative_config": speculation | {"draft_sample_method": "probabilistic"},
         "attention_backend": "THRUD",
         "enable_prefix_caching": False,
         "enforce_eager": True,  # A graph would keep the first head.
