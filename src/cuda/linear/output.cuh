@@ -58,7 +58,8 @@ class OutputColumn {
     float totals[kCount] = {};
     sums += row * pitch + column();
     const int part_pitch = lesser(job_.tiles.x_rows, kSumRows) * pitch;
-#pragma unroll(kBatch / kCount)
+    constexpr int kAtOnce = kBatch / kCount;
+#pragma unroll kAtOnce
     for (int part = 0; part < job_.tiles.split; ++part) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) totals[i] += sums[part * part_pitch + i * step * pitch];
