@@ -118,7 +118,7 @@ def test_wheel_works_at_once_without_tools_and_writes_nothing(environment, wheel
 
 
 def test_installed_torch_and_vllm_are_never_replaced(environment, wheel, tmp_path):
-    for name in ("torch", "vllm", "typer", "rich"):
+    for name in ("torch", "vllm", "typer", "rich", "pyyaml", "python_dotenv"):
         environment.pretend_to_have(name, "0.0.1")
     report = tmp_path / "report.json"
     environment.install("--dry-run", "--no-index", "--report", report, f"{wheel}[vllm]")

@@ -59,8 +59,10 @@ def acceptance(model, prompts, *, tokens, temperatures):
         ((draft_model, stock_head),) = stock_heads.items()
         size = stock_head.org_vocab_size
         runs = {("trimmed", t): drafted_replies(llm, prompts, tokens, t) for t in temperatures}
+        few = prompts[:8]
+        runs["long", 0] = drafted_replies(llm, few, 64, 0)
         draft_model.lm_head = stock_head
-        few = prompts[:8]  # Nearly every draft is accepted, so the rate needs few of them.
+        # Nearly every draft is accepted from here on, so the rates need few prompts.
         runs |= {("untrimmed", t): drafted_replies(llm, few, tokens, t) for t in temperatures}
         shuffled = random.Random(0).sample(range(size), size)
         trim(draft_model, DraftVocab(Path(), shuffled, size, default_size=False))

@@ -49,6 +49,21 @@ def test_acceptance_follows_coverage(self_drafting, temperature):
     assert abs(trimmed - coverage * untrimmed) < 0.05
 
 
+def test_acceptance_in_long_replies_is_the_coverage_of_the_drafted_positions(self_drafting):
+    """A rejection puts the next draft on the next token, so runs of dropped ones count twice."""
+    replies, accepted = self_drafting["long", 0]
+    kept = []
+    for reply in replies:
+        position = 1
+        while position < len(reply):
+            kept.append(reply[position] in KEPT)
+            position += 2 if kept[-1] else 1
+    coverage = torch.isin(torch.tensor(replies)[:, 1:], torch.tensor(KEPT)).float().mean().item()
+    drafted_coverage = sum(kept) / len(kept)
+    print(f"{accepted=:.3f} {coverage=:.3f} {drafted_coverage=:.3f}")
+    assert abs(accepted - drafted_coverage) < 0.02
+
+
 @torch.no_grad()
 def test_the_target_still_samples_dropped_tokens_at_its_own_rate(self_drafting, qwen3):
     replies = torch.tensor(self_drafting["trimmed", 1][0])
