@@ -118,8 +118,9 @@ def test_wheel_works_at_once_without_tools_and_writes_nothing(environment, wheel
 
 
 def test_installed_torch_and_vllm_are_never_replaced(environment, wheel, tmp_path):
-    for name in ("torch", "vllm", "typer", "rich", "pyyaml", "python_dotenv"):
+    for name in ("torch", "vllm", "typer", "rich", "pyyaml"):
         environment.pretend_to_have(name, "0.0.1")
+    environment.pretend_to_have("python_dotenv", "1.0")
     report = tmp_path / "report.json"
     environment.install("--dry-run", "--no-index", "--report", report, f"{wheel}[vllm]")
     installed = json.loads(report.read_text())["install"]
