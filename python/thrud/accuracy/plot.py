@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from thrud.accuracy.report import Report, Row
-from thrud.bench.attention.results import check_writable, write_atomically
+from thrud.integrations.files import check_writable, write_atomically
 
 _FILE_TYPES = ("svg", "png", "pdf")
 # Told apart with any colour vision.

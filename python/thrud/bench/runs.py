@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from thrud.bench.attention.results import Results, write_atomically
+from thrud.bench.attention.results import Results
+from thrud.integrations.files import write_atomically
 
 MAX_BYTES = 64 * 2**20
 MAX_CHART_CASES = 400

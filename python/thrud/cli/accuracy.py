@@ -16,8 +16,8 @@ from rich.text import Text
 
 from thrud.accuracy.plot import check_drawable, draw
 from thrud.accuracy.report import Progress, Report, Request
-from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.generate.locate import check_model_exists
+from thrud.integrations.files import check_writable, write_atomically
 from thrud.serve.config import is_config
 from thrud.texts import read_documents
 

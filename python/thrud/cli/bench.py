@@ -10,7 +10,7 @@ from rich.table import Table
 
 from thrud.bench.attention import SUITES, Batch, Heads, Options, Results, chart, run
 from thrud.bench.attention.report import failures, heading, tables
-from thrud.bench.attention.results import check_writable
+from thrud.integrations.files import check_writable
 
 
 def _list_option(flag: str, example: str, help: str) -> Any:

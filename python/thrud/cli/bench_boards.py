@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.cli.tables import print_table
+from thrud.integrations.files import check_writable, write_atomically
 
 
 def boards(

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.bench.serve import Result, compare
 from thrud.bench.serve.setups import is_url
 from thrud.generate.prompt import read_prompt
+from thrud.integrations.files import check_writable, write_atomically
 
 
 def serve(

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from thrud.bench.attention.results import check_writable
 from thrud.generate.locate import check_model_exists
+from thrud.integrations.files import check_writable
 from thrud.texts import read_documents
 
 

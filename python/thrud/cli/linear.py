@@ -32,9 +32,9 @@ def linear(
     Example: thrud bench linear --shapes 4096x4096 --rows 1,8
     """
     from thrud.bench.attention.machine import describe_machine
-    from thrud.bench.attention.results import check_writable, write_atomically
     from thrud.bench.linear import report, session
     from thrud.bench.linear.workload import Bench
+    from thrud.integrations.files import check_writable, write_atomically
 
     if json:
         check_writable(json)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.draft_vocab.prompts import read_prompts
 from thrud.draft_vocab.ranking import held_out_coverage, rank
 from thrud.draft_vocab.replies import Sampling, from_transformers, from_vllm
 from thrud.integrations import draft_vocab_file
+from thrud.integrations.files import check_writable, write_atomically
 
 
 @dataclass(frozen=True)

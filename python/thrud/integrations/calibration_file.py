@@ -18,6 +18,7 @@ from torch import Tensor
 
 import thrud
 from thrud.compat.mjolnir.kv_scales import KvScales
+from thrud.integrations.files import replace_file
 from thrud.integrations.identity import BadFileError, Identity, compare
 
 FORMAT = "thrud.calibration"
@@ -144,13 +145,4 @@ def write(
         tensors |= {prefix + name: sums.clone() for name, sums in sketches.items()}
     metadata = {"format": FORMAT, "version": str(VERSION)}
     metadata |= {"model": model.name, "layers": str(model.layers)}
-    path = path.resolve()  # A link keeps pointing at the file.
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(safetensors.torch.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, safetensors.torch.save(tensors, metadata))

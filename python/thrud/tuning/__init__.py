@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from thrud import _linear_table
-from thrud.bench.attention.results import check_writable, write_atomically
 from thrud.bench.linear.shapes import Shape
 from thrud.bench.linear.workload import Bench, check_rows
+from thrud.integrations.files import check_writable, write_atomically
 from thrud.tuning.search import Finding, search
 
 ROWS = (1, 2, 4, 8, 16, 32, 64)

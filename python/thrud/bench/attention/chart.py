@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 
 from thrud.bench.attention.report import Times
-from thrud.bench.attention.results import Results, write_atomically
+from thrud.bench.attention.results import Results
+from thrud.integrations.files import write_atomically
 
 _FILE_TYPES = ("svg", "png", "pdf")
 _COLOURS = "#0072b2", "#e69f00", "#999999", "#009e73"  # Told apart with any colour vision.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from thrud.bench.attention.cases import Batch, Case, Heads
 from thrud.bench.attention.suites import SUITES
+from thrud.integrations.files import write_atomically
 
 KIND, VERSION = "thrud bench attention", 1
 PLAIN_READ = "plain read"
@@ -90,22 +90,3 @@ def _measurement_from_json(row: dict[str, Any]) -> Measurement:
     if measurement.us is not None and not 0 < measurement.us < math.inf:
         raise ValueError(f"a time is {measurement.us}")
     return measurement
-
-
-def check_writable(path: Path) -> None:
-    """Fails now, rather than after minutes of measuring."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: {path.parent} is not a writable folder")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    check_writable(path)
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
