@@ -19,8 +19,6 @@ struct RawChannels {
   }
 };
 
-using RawSlice = RawChannels<kSliceChannels>;
-
 // Tensors may have any stride, so a row may be only 2-byte aligned.
 template <int kChannels = kSliceChannels>
 THRUD_DEVICE RawChannels<kChannels> load_slice(const uint8_t* row, int first_channel) {
