@@ -55,6 +55,11 @@ class Piece(NamedTuple):
     start: int
 
 
+def spread_starts(generator: random.Random, count: int, latest: int) -> list[int]:
+    """One at 0, and the rest at random."""
+    return [0] + [generator.randint(0, latest) for _ in range(count - 1)]
+
+
 def calibration_sample(
     *,
     vocab_size: int,
@@ -71,7 +76,7 @@ def calibration_sample(
     """
     generator = random.Random(0)
     length = min(PIECE_TOKENS, max_positions)
-    starts = [0] + [generator.randint(0, max_positions - length) for _ in range(PIECES - 1)]
+    starts = spread_starts(generator, PIECES, max_positions - length)
     pieces = []
     for start, passage in zip(starts, itertools.cycle(_PASSAGES)):
         text_ids = [i for i in encode(passage) if 0 <= i < vocab_size] if encode else []

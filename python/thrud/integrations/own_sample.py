@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from thrud.integrations.calibration_sample import PIECES, Piece
+from thrud.integrations.calibration_sample import PIECES, Piece, spread_starts
 
 RUN_TOKENS = 32
 MOST_RUNS = 128
@@ -24,8 +24,7 @@ def cut(token_ids: Sequence[int], *, prefix: Sequence[int], source: str) -> list
 
 
 def spread(runs: Sequence[Sequence[int]], max_positions: int) -> list[Piece]:
-    """Places the runs as `calibration_sample` does its own: one at 0, the rest at random."""
-    generator = random.Random(0)
+    """Places the runs as `calibration_sample` does its own."""
     length = min(len(runs[0]), max_positions)
-    starts = [0] + [generator.randint(0, max_positions - length) for _ in runs[1:]]
+    starts = spread_starts(random.Random(0), len(runs), max_positions - length)
     return [Piece(list(run[:length]), start) for run, start in zip(runs, starts, strict=True)]
