@@ -115,6 +115,7 @@ class TileAttention {
   static constexpr int kWeightsAt = kShape.table_bytes() + kShape.query_bytes();
   static constexpr int kWeightBytes = kShape.weight_bytes();
   static constexpr int kOutputPitch = kShape.output_pitch();
+  // With reads ahead, this one kernel would spill a register on sm_87.
   static constexpr bool kTightOnOrin =
       ptx::kCapability == 87 && kFormat == Format::kFp8 && kDim == 256 && kRows == 8;
   static constexpr bool kHasSpareRegisters = kRows * kDim < 64 * 256 && !kTightOnOrin;

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "core/tile.h"
 #include "support/fixture.h"
 #include "support/random.h"
 
@@ -56,7 +57,7 @@ Batch::Batch(Random& random) {
   const int multiprocessors = random.pick({1, 2, 8, 20, 132});
   const int warpgroups = random.between(1, 4);
   schedule = {.workers = multiprocessors * warpgroups,
-              .row_tile = random.pick({8, 16, 24, 32, 40, 48, 64}),
+              .row_tile = kRowTiles[random.bits() % std::size(kRowTiles)],
               .min_rows = random.pick({1, 1, 9}),
               .max_rows = random.pick({INT_MAX, INT_MAX, 16}),
               .lead = static_cast<Cost>(random.between(0, 3)),
