@@ -32,6 +32,7 @@ class Partition:
         _call("cuGreenCtxStreamCreate", byref(stream), context, _STREAM_NON_BLOCKING, 0)
         self.sm_count = c_uint.from_buffer(part, _SM_COUNT_OFFSET).value  # It may be rounded up.
         self._stream = torch.cuda.ExternalStream(stream.value or 0, device)
+        self._fence = torch.empty(1, device=device)
 
     def seconds(self, call: Call) -> float:
         """Of one call, which must be long enough to hide its launch."""
@@ -42,6 +43,8 @@ class Partition:
                 start = time.perf_counter()
                 for index in range(_CALLS):
                     call(index)
+                    # Blocks that start early could pair up on an SM that is larger than a board's.
+                    self._fence.zero_()
                 self._stream.synchronize()
                 rounds.append(time.perf_counter() - start)
         return min(rounds) / _CALLS
