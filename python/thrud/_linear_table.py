@@ -149,6 +149,12 @@ def _measured(device: torch.device, key: Key) -> LinearPlan | None:
     return entries[keys[index]] if index < len(keys) and keys[index][:-1] == key[:-1] else None
 
 
+def _torch_is_slow(device: torch.device, format: str) -> bool:
+    """With AVX2 alone, PyTorch's 16-bit product is several times slower for any number of rows."""
+    on_avx2 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return on_avx2 and format != "fp32"
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def choose(
     device: torch.device, format: str, n: int, k: int, residual: bool, rows: int, constant: bool
@@ -165,7 +171,8 @@ def choose(
             if plan.kernel == TILES or (plan.kernel == TORCH and plain):
                 return plan
             break
-    return LinearPlan(TILES if not plain or rows <= _MOST_ROWS_THAT_WIN else TORCH)
+    wins = not plain or rows <= _MOST_ROWS_THAT_WIN or _torch_is_slow(device, format)
+    return LinearPlan(TILES if wins else TORCH)
 
 
 def forget() -> None:

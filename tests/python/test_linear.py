@@ -92,6 +92,7 @@ def test_a_nan_stays_in_its_row_and_column(device):
     assert y[:4, 49].isinf().all()
 
 
+@pytest.mark.usefixtures("many_rows_in_torch")
 @pytest.mark.parametrize("leading", [(), (3,), (2, 3), (5, 40), (0,), (2, 0)], ids=str)
 def test_leading_axes_by_either_kernel(device, leading):
     weight, values = make_weight("plain", 2048, 256, torch.bfloat16, device)
@@ -122,6 +123,7 @@ def test_float32_on_the_cpu(kind):
     assert_product(run_kernel(x, weight), x, values)
 
 
+@pytest.mark.usefixtures("many_rows_in_torch")
 @pytest.mark.parametrize("m", [1, 16, 40])
 @pytest.mark.parametrize(
     ("n", "k", "split", "n2", "k2"),
@@ -199,6 +201,7 @@ def test_bad_arguments_are_named(changes, reason):
         thrud.linear(**{"x": ones(2, 16), "weight": ones(4, 16)} | changes)
 
 
+@pytest.mark.usefixtures("many_rows_in_torch")
 @pytest.mark.parametrize("m", [2, 200])
 def test_out_may_not_be_x(m):
     x = ones(m, 16)

@@ -76,6 +76,7 @@ def test_overlapped_projections_replay():
         assert torch.equal(y, step()[0])
 
 
+@pytest.mark.usefixtures("many_rows_in_torch")
 def test_compiled_code_chooses_its_kernel_as_it_runs(device, monkeypatch):
     plain, _ = make_weight("plain", 2048, 512, torch.bfloat16, device)
     head, _ = make_weight("fp8", 40, 2048, torch.bfloat16, device)

@@ -64,6 +64,7 @@ def plan(rows, n=24, **options):
     return thrud.linear_plan(n, 16, rows=rows, device="cpu", **options)
 
 
+@pytest.mark.usefixtures("many_rows_in_torch")
 def test_an_entry_serves_the_rows_above_the_one_before():
     install(table(entry(2, "torch"), entry(8, "tiles", blocks=3), entry(40, "tiles")))
     assert [plan(m).wins for m in (1, 2, 3, 8, 40, 41)] == [False, False, True, True, True, False]
@@ -89,8 +90,15 @@ def test_the_heuristic_covers_an_unknown_kernel():
     assert plan(4) == plan(4, n=25) == LinearPlan("tiles")
 
 
+@pytest.mark.usefixtures("many_rows_in_torch")
 def test_the_heuristic_leaves_over_16_rows_to_torch():
     assert [plan(16).wins, plan(17).wins] == [True, False]
+
+
+def test_the_heuristic_keeps_all_16_bit_rows_with_avx2(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    dtypes = torch.bfloat16, torch.float16, torch.float32
+    assert [plan(1000, dtype=dtype).wins for dtype in dtypes] == [True, True, False]
 
 
 def test_a_call_follows_the_table_unless_it_is_row_invariant(monkeypatch):
@@ -178,6 +186,7 @@ def test_tuning_keeps_whichever_is_faster():
     ]
 
 
+@pytest.mark.usefixtures("many_rows_in_torch")
 def test_the_benchmark_saves_what_it_prints(device, command, tmp_path):
     path = tmp_path / "results.json"
     status, output = command(
