@@ -59,17 +59,19 @@ struct LinearTiles {
     return bits == 4 ? depth / kNvfp4Block : 0;
   }
 
-  [[nodiscard]] THRUD_SHARED constexpr int x_at() const {
-    const int low_bits = wgmma ? kPanelAlignment - 1 : 0;
-    return (rows * weight_bytes() + low_bits) & ~low_bits;
-  }
+  [[nodiscard]] THRUD_SHARED constexpr int x_at() const { return rows * weight_bytes(); }
   [[nodiscard]] THRUD_SHARED constexpr int scales_at() const { return x_at() + x_rows * x_bytes(); }
+
+  // Apart from x_at(), since choosing between them at run time costs every call 0.1 us.
+  [[nodiscard]] THRUD_SHARED constexpr int panels_at() const {
+    return ceil_div(x_at(), kPanelAlignment) * kPanelAlignment;
+  }
 
   // In floats, between the sums for one row of x and the next. The 4 spreads the banks.
   [[nodiscard]] THRUD_SHARED constexpr int sum_pitch() const { return ceil_div(rows, 16) * 16 + 4; }
 
   [[nodiscard]] THRUD_SHARED constexpr int stage_bytes() const {
-    if (wgmma) return x_at() + kWideXRows * x_bytes();
+    if (wgmma) return panels_at() + kWideXRows * x_bytes();
     const int sums = lesser(x_rows, kSumRows) * split * sum_pitch() * 4;
     return ceil_div(greater(scales_at() + rows * scale_bytes(), sums), kBankBytes) * kBankBytes;
   }

@@ -25,7 +25,9 @@ THRUD_DEVICE void copy_weight(const Job& job, Ring& ring) {
 template <Role kRole>
 THRUD_DEVICE void copy_x(const Job& job, Ring& ring, int first_x_row, int x_rows) {
   const LinearTiles& tiles = job.tiles;
-  const Operand<kRole> x{job.problem.x, 2 * job.problem.weight.k, tiles.x_at(), tiles.x_bytes()};
+  const Operand<kRole> x{job.problem.x, 2 * job.problem.weight.k,
+                         kRole == Role::kXPanels ? tiles.panels_at() : tiles.x_at(),
+                         tiles.x_bytes()};
   while (!ring.done()) {
     ring.wait_until_empty();
     x.copy(ptx::shared_address(ring.stage()), first_x_row, x_rows, ring.step());

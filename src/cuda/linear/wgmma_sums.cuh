@@ -18,8 +18,8 @@ class WgmmaSums : public WarpSums<Fp8Codec<kType>, kWideXRows> {
   THRUD_DEVICE void add(const uint8_t* stage, int remaining) {
     const LinearTiles& tiles = this->tiles_;
     const int depth = lesser(tiles.depth, remaining);
-    uint64_t x = ptx::swizzled_descriptor(ptx::shared_address(stage) + tiles.x_at(), kPieceBytes,
-                                          8 * kBankBytes);
+    uint64_t x = ptx::swizzled_descriptor(ptx::shared_address(stage) + tiles.panels_at(),
+                                          kPieceBytes, 8 * kBankBytes);
     ptx::publish_to_async_proxy();
 #pragma unroll 1
     for (int first = 0; first < depth; first += kSlab) {

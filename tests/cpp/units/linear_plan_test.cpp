@@ -28,8 +28,8 @@ void check_launch(const Gpu& gpu, const LinearProblem& problem, const LinearSett
   if (!tiles.wgmma) return;
   ASSERT_TRUE(gpu.wgmma && !settings.row_invariant);
   ASSERT_EQ(tiles.stage_bytes() % kPanelAlignment, 0);
-  ASSERT_EQ(tiles.x_at() % kPanelAlignment, 0);
-  ASSERT_GE(tiles.x_at(), tiles.rows * tiles.weight_bytes());
+  ASSERT_EQ(tiles.panels_at() % kPanelAlignment, 0);
+  ASSERT_GE(tiles.panels_at(), tiles.x_at());
   ASSERT_GE(tiles.stage_bytes(), kSumRows * tiles.sum_pitch() * 4) << "the sums do not fit";
 }
 
