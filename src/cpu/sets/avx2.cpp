@@ -16,13 +16,16 @@ namespace thrud::cpu::avx2 {
 struct Isa {
   static constexpr int kProductRows = 6;
   static constexpr int kProductVectors = 2;
+  static constexpr int kProductCells = 4;
   using SmallIntegerCells = Ints;
 
   static Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 
   // Each lane of a and b is two int16. Adds both products to the lane's sum.
   static Ints multiply_add(Ints a, Ints b, Ints sum) {
-    return sum + as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
+    sum += as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
+    asm("" : "+x"(sum));  // Otherwise GCC regroups the sums of an unrolled loop, and spills them.
+    return sum;
   }
 
   static bool any_greater(Floats a, Floats b) { return _mm256_movemask_ps(as<Floats>(a > b)) != 0; }

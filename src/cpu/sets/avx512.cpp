@@ -23,6 +23,7 @@ namespace thrud::cpu::avx512 {
 struct Isa {
   static constexpr int kProductRows = 6;
   static constexpr int kProductVectors = 4;
+  static constexpr int kProductCells = 1;
   using SmallIntegerCells = Ints;
 
   static Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }

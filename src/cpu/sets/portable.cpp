@@ -13,6 +13,9 @@ struct Isa {
   static constexpr int kProductRows = 4;
   static constexpr int kProductVectors = 2;
 
+  // The cells that it takes in one turn of its loop.
+  static constexpr int kProductCells = 1;
+
   // What products of small integers are made in: Floats, or Ints that hold pairs of int16.
   using SmallIntegerCells = Floats;
 

@@ -71,16 +71,21 @@ THRUD_INLINE void pack(const Strip& strip, Operand<Ints>& operand) {
 
 template <int kRows, class Cells>
 THRUD_INLINE void add_register_tile(const Operand<Cells>* left, const Panel<Cells>& panel,
-                                    int first_vector, Strip* out, Lookahead ahead) {
+                                    int first_vector, Strip* out, Lookahead& ahead) {
+  // The tiles across a strip share its prefetches, which spreads them evenly.
+  constexpr int kTilesAcross = kStripVectors / Isa::kProductVectors;
   Cells sums[kRows][Isa::kProductVectors] = {};
-  for (int cell = 0; cell < kDepth<Cells>; ++cell) {
+  for (int first = 0; first < kDepth<Cells>; first += kTilesAcross) {
     ahead.fetch(1);
-    THRUD_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Cells x = left[row].broadcast(cell);
+    THRUD_PRAGMA(GCC unroll Isa::kProductCells)
+    for (int cell = first; cell < first + kTilesAcross; ++cell) {
       THRUD_UNROLL
-      for (int i = 0; i < Isa::kProductVectors; ++i) {
-        sums[row][i] = Isa::multiply_add(x, panel.at[cell][first_vector + i], sums[row][i]);
+      for (int row = 0; row < kRows; ++row) {
+        const Cells x = left[row].broadcast(cell);
+        THRUD_UNROLL
+        for (int i = 0; i < Isa::kProductVectors; ++i) {
+          sums[row][i] = Isa::multiply_add(x, panel.at[cell][first_vector + i], sums[row][i]);
+        }
       }
     }
   }
@@ -100,8 +105,9 @@ template <class Cells, int kRows = Isa::kProductRows>
 __attribute__((noinline)) void add_product(const Operand<Cells>* left, int rows,
                                            const Panel<Cells>& panel, Strip* out, Lookahead ahead) {
   for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows) {
+    Lookahead lines = ahead;
     for (int first = 0; first < kStripVectors; first += Isa::kProductVectors) {
-      add_register_tile<kRows>(left, panel, first, out, ahead);
+      add_register_tile<kRows>(left, panel, first, out, lines);
     }
   }
   if constexpr (kRows > 1) {
