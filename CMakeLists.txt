@@ -38,6 +38,7 @@ set_target_properties(
              VISIBILITY_INLINES_HIDDEN ON)
 add_subdirectory(src/api)
 add_subdirectory(src/cpu)
+add_subdirectory(src/plan)
 
 add_library(thrud $<TARGET_OBJECTS:thrud_objects>)
 add_library(thrud::thrud ALIAS thrud)

@@ -4,11 +4,8 @@ target_sources(thrud_objects PRIVATE
   cpu_device.cpp
   host_checks.cpp
   linear_arguments.cpp
-  linear_plan.cpp
-  plan.cpp
   tensor_arguments.cpp
-  thrud.cpp
-  ../platform/platform.cpp)
+  thrud.cpp)
 
 if(THRUD_CUDA_ARCHS)
   target_sources(thrud_objects PRIVATE cuda_device.cpp)

@@ -1,9 +1,9 @@
 #include "api/arguments.h"
 #include "api/device.h"
-#include "api/linear_plan.h"
-#include "api/plan.h"
 #include "cuda/cuda.h"
 #include "cuda/linear/linear.h"
+#include "plan/attention_plan.h"
+#include "plan/linear_plan.h"
 
 namespace thrud::api {
 namespace {
@@ -79,7 +79,7 @@ class CudaDevice final : public Device {
   }
 
   [[nodiscard]] int64_t workspace_bytes(const AttentionShape& shape) const override {
-    return api::workspace_bytes(gpu_, shape);
+    return thrud::workspace_bytes(gpu_, shape);
   }
 
   [[nodiscard]] std::string kernel_name(const AttentionShape& shape) const override {

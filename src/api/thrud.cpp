@@ -9,7 +9,7 @@
 #include "api/host_checks.h"
 #include "api/linear_arguments.h"
 #include "cpu/cpu.h"
-#include "platform/platform.h"
+#include "plan/platform.h"
 #include "reference/attention.h"
 #include "reference/linear.h"
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/tile.h"
+#include "plan/tile.h"
 
 namespace thrud::cuda {
 

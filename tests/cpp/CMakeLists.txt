@@ -36,9 +36,9 @@ add_executable(
   units/plan_test.cpp
   units/schedule_test.cpp
   # The library does not export these.
-  ${PROJECT_SOURCE_DIR}/src/api/linear_plan.cpp
-  ${PROJECT_SOURCE_DIR}/src/api/plan.cpp
-  ${PROJECT_SOURCE_DIR}/src/platform/platform.cpp)
+  ${PROJECT_SOURCE_DIR}/src/plan/linear_plan.cpp
+  ${PROJECT_SOURCE_DIR}/src/plan/attention_plan.cpp
+  ${PROJECT_SOURCE_DIR}/src/plan/platform.cpp)
 target_link_libraries(thrud_tests PRIVATE thrud_test_support)
 set_target_properties(thrud_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 

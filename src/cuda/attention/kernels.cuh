@@ -1,7 +1,7 @@
 // The attention kernels of one format and head dim, which are compiled in a file of their own.
 #pragma once
 
-#include "cuda/attention/partials.cuh"
+#include "cuda/attention/tile/partials.cuh"
 #include "cuda/cuda.h"
 
 namespace thrud::cuda {

@@ -1,5 +1,5 @@
 // The linear kernel's tiles for every listed GPU, which needs none of them.
-#include "api/linear_plan.h"
+#include "plan/linear_plan.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 
 #include "support/random.h"
 
-namespace thrud::api {
+namespace thrud {
 namespace {
 
 void check_launch(const Gpu& gpu, const LinearProblem& problem, const LinearSettings& settings) {
@@ -52,4 +52,4 @@ TEST(LinearPlan, AnySettingsGiveTilesThatTheKernelCanRun) {
 }
 
 }  // namespace
-}  // namespace thrud::api
+}  // namespace thrud

@@ -1,14 +1,13 @@
 // The choice of kernels for every listed GPU, which needs none of them.
-#include "api/plan.h"
-
 #include <gtest/gtest.h>
 #include <thrud/thrud.h>
 
 #include <climits>
 
+#include "plan/attention_plan.h"
 #include "support/random.h"
 
-namespace thrud::api {
+namespace thrud {
 namespace {
 
 Gpu gpu_of(const platform::Platform& platform, int sm_count) {
@@ -114,4 +113,4 @@ TEST(Plan, WorkspaceOfAFullBatchIsAtMost64MiB) {
 }
 
 }  // namespace
-}  // namespace thrud::api
+}  // namespace thrud

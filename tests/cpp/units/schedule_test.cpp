@@ -10,7 +10,7 @@
 #include <tuple>
 #include <vector>
 
-#include "core/tile.h"
+#include "plan/tile.h"
 #include "support/fixture.h"
 #include "support/random.h"
 

@@ -1,11 +1,11 @@
-#include "api/plan.h"
+#include "plan/attention_plan.h"
 
 #include <algorithm>
 #include <climits>
 
 #include "core/error.h"
 
-namespace thrud::api {
+namespace thrud {
 namespace {
 
 // The long-chunk kernel does not split the context, so it takes only requests that fill most of
@@ -134,4 +134,4 @@ int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
   return bytes;
 }
 
-}  // namespace thrud::api
+}  // namespace thrud

@@ -1,9 +1,9 @@
-#include "api/linear_plan.h"
+#include "plan/linear_plan.h"
 
 #include <algorithm>
 #include <bit>
 
-namespace thrud::api {
+namespace thrud {
 namespace {
 
 constexpr int kMaxBlocks = 1 << 16;
@@ -111,4 +111,4 @@ OverlappedLaunch plan_overlapped(const Gpu& gpu, const OverlappedProblem& proble
   return launch;
 }
 
-}  // namespace thrud::api
+}  // namespace thrud

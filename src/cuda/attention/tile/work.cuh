@@ -1,7 +1,7 @@
 // A warpgroup's share of the schedule in core/schedule.h.
 #pragma once
 
-#include "cuda/attention/team.cuh"
+#include "cuda/attention/common/team.cuh"
 
 namespace thrud::cuda {
 

@@ -2,10 +2,10 @@
 // cut down to what the GPU holds.
 #pragma once
 
-#include "api/plan.h"
 #include "core/linear_tiles.h"
+#include "plan/attention_plan.h"
 
-namespace thrud::api {
+namespace thrud {
 
 LinearLaunch plan_linear(const Gpu& gpu, const LinearProblem& problem,
                          const LinearSettings& settings);
@@ -16,4 +16,4 @@ bool can_overlap(const Gpu& gpu, const OverlappedProblem& problem);
 OverlappedLaunch plan_overlapped(const Gpu& gpu, const OverlappedProblem& problem,
                                  const LinearSettings& settings);
 
-}  // namespace thrud::api
+}  // namespace thrud

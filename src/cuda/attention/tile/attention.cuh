@@ -9,10 +9,10 @@
 // Each of four warps has 16 tokens of the scores, and a quarter of the output's channels.
 #pragma once
 
-#include "cuda/attention/partials.cuh"
-#include "cuda/attention/pipeline.cuh"
-#include "cuda/attention/softmax.cuh"
-#include "cuda/attention/work.cuh"
+#include "cuda/attention/common/pipeline.cuh"
+#include "cuda/attention/tile/partials.cuh"
+#include "cuda/attention/tile/softmax.cuh"
+#include "cuda/attention/tile/work.cuh"
 
 namespace thrud::cuda {
 

@@ -4,9 +4,9 @@
 
 #include <type_traits>
 
-#include "core/tile.h"
-#include "cuda/attention/codecs.cuh"
+#include "cuda/attention/common/codecs.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "plan/tile.h"
 
 namespace thrud::cuda {
 

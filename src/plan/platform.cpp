@@ -1,4 +1,4 @@
-#include "platform/platform.h"
+#include "plan/platform.h"
 
 #include <algorithm>
 #include <array>

@@ -1,9 +1,9 @@
 // Walks a piece's pages, copying one warp's 16 tokens of each tile: keys, values, keys, ...
 #pragma once
 
-#include "cuda/attention/codecs.cuh"
-#include "cuda/attention/team.cuh"
-#include "cuda/attention/view.cuh"
+#include "cuda/attention/common/codecs.cuh"
+#include "cuda/attention/common/team.cuh"
+#include "cuda/attention/common/view.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace thrud::cuda {

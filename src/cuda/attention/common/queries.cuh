@@ -1,9 +1,9 @@
 // Turns a piece's rows of q into the MMA's shared operand.
 #pragma once
 
-#include "cuda/attention/backends.cuh"
-#include "cuda/attention/team.cuh"
-#include "cuda/attention/view.cuh"
+#include "cuda/attention/common/backends.cuh"
+#include "cuda/attention/common/team.cuh"
+#include "cuda/attention/common/view.cuh"
 #include "cuda/row.cuh"
 
 namespace thrud::cuda {

@@ -3,8 +3,8 @@
 // rows of q, take a part of its tiles each, and add up their results in shared memory.
 #pragma once
 
-#include "core/tile.h"
 #include "cuda/ptx/barrier.cuh"
+#include "plan/tile.h"
 
 namespace thrud::cuda {
 

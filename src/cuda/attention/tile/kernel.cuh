@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/kernels.cuh"
-#include "cuda/attention/tile_attention.cuh"
+#include "cuda/attention/tile/attention.cuh"
 #include "cuda/launch.cuh"
 
 namespace thrud::cuda {

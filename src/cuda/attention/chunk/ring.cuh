@@ -1,7 +1,7 @@
 // The long-chunk kernel's ring of 16-bit tiles, and the warpgroup that fills it.
 #pragma once
 
-#include "cuda/attention/pipeline.cuh"
+#include "cuda/attention/common/pipeline.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 

@@ -2,8 +2,8 @@
 // so a row is spread over the whole warpgroup, and what is known about it lives in shared memory.
 #pragma once
 
-#include "cuda/attention/partials.cuh"
-#include "cuda/attention/queries.cuh"
+#include "cuda/attention/common/queries.cuh"
+#include "cuda/attention/tile/partials.cuh"
 
 namespace thrud::cuda {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "core/tile.h"
+#include "plan/tile.h"
 
 namespace thrud::platform {
 

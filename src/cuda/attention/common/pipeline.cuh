@@ -5,7 +5,7 @@
 // before release() for those.
 #pragma once
 
-#include "cuda/attention/pages.cuh"
+#include "cuda/attention/common/pages.cuh"
 
 namespace thrud::cuda {
 

@@ -1,8 +1,8 @@
 // The results of items that were cut into several pieces, and their merge.
 #pragma once
 
-#include "cuda/attention/output.cuh"
-#include "cuda/attention/team.cuh"
+#include "cuda/attention/common/output.cuh"
+#include "cuda/attention/common/team.cuh"
 
 namespace thrud::cuda {
 

@@ -9,11 +9,11 @@
 // Blocks of a request start at the same tile, so all but the first find the cache in L2.
 #pragma once
 
-#include "core/chunk_schedule.h"
-#include "cuda/attention/chunk_ring.cuh"
-#include "cuda/attention/chunk_softmax.cuh"
+#include "cuda/attention/chunk/ring.cuh"
+#include "cuda/attention/chunk/softmax.cuh"
 #include "cuda/attention/kernels.cuh"
 #include "cuda/launch.cuh"
+#include "plan/chunk_schedule.h"
 
 namespace thrud::cuda {
 

@@ -5,8 +5,8 @@
 // well, its scores are made with the anchor already taken off, at no cost.
 #pragma once
 
-#include "cuda/attention/anchor.cuh"
-#include "cuda/attention/queries.cuh"
+#include "cuda/attention/common/anchor.cuh"
+#include "cuda/attention/common/queries.cuh"
 
 namespace thrud::cuda {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/rotation.h"
-#include "cuda/attention/anchor.cuh"
-#include "cuda/attention/view.cuh"
+#include "cuda/attention/common/anchor.cuh"
+#include "cuda/attention/common/view.cuh"
 #include "cuda/row.cuh"
 
 namespace thrud::cuda {

@@ -4,11 +4,11 @@
 
 #include <array>
 
-#include "core/chunk_schedule.h"
-#include "core/tile.h"
-#include "platform/platform.h"
+#include "plan/chunk_schedule.h"
+#include "plan/platform.h"
+#include "plan/tile.h"
 
-namespace thrud::api {
+namespace thrud {
 
 struct Gpu {
   platform::Platform platform;
@@ -29,4 +29,4 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
 // Enough for any plan of this shape or a smaller one.
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape);
 
-}  // namespace thrud::api
+}  // namespace thrud

@@ -1,0 +1,1 @@
+target_sources(thrud_objects PRIVATE attention_plan.cpp linear_plan.cpp platform.cpp)
