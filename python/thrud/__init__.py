@@ -4,20 +4,18 @@ Importing this package loads neither torch nor the C library: each name is impor
 """
 
 import importlib
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from thrud._native import UnsupportedError
-    from thrud.attention import attention, merge, reference_attention
-    from thrud.cache import PagedCache
-    from thrud.calibration import Calibration, CalibrationSums
-    from thrud.device import check_device, kernel_name, workspace_size
+    from thrud._core.attention import attention, merge, reference_attention
+    from thrud._core.cache import PagedCache
+    from thrud._core.calibration import Calibration, CalibrationSums
+    from thrud._core.device import check_device, kernel_name, workspace_size
+    from thrud._core.linear import linear, linear_overlapped, linear_plan
+    from thrud._core.native import UnsupportedError
+    from thrud._core.support import cuda_architectures, formats, is_packed, page_bytes, supports
+    from thrud._core.weights import Fp8Weight, Nvfp4Weight, quantize_weight
     from thrud.integrations.transformers import enable as enable
-    from thrud.linear import linear, linear_overlapped, linear_plan
-    from thrud.support import cuda_architectures, formats, is_packed, page_bytes, supports
-    from thrud.weights import Fp8Weight, Nvfp4Weight, quantize_weight
 
     __version__: str
 
@@ -47,14 +45,14 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "_native": ["UnsupportedError"],
-    "attention": ["attention", "merge", "reference_attention"],
-    "cache": ["PagedCache"],
-    "calibration": ["Calibration", "CalibrationSums"],
-    "device": ["check_device", "kernel_name", "workspace_size"],
+    "_core.native": ["UnsupportedError"],
+    "_core.attention": ["attention", "merge", "reference_attention"],
+    "_core.cache": ["PagedCache"],
+    "_core.calibration": ["Calibration", "CalibrationSums"],
+    "_core.device": ["check_device", "kernel_name", "workspace_size"],
     "integrations.transformers": ["enable"],
-    "linear": ["linear", "linear_overlapped", "linear_plan"],
-    "support": [
+    "_core.linear": ["linear", "linear_overlapped", "linear_plan"],
+    "_core.support": [
         "__version__",
         "cuda_architectures",
         "formats",
@@ -62,7 +60,7 @@ _EXPORTS = {
         "page_bytes",
         "supports",
     ],
-    "weights": ["Fp8Weight", "Nvfp4Weight", "quantize_weight"],
+    "_core.weights": ["Fp8Weight", "Nvfp4Weight", "quantize_weight"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -77,13 +75,3 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted(_HOMES)
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: object) -> None:
-        # Importing the module thrud.attention must not hide the function of that name.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

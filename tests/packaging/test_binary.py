@@ -6,7 +6,7 @@ import shutil
 import pytest
 from commands import run
 
-from thrud._native.library import library
+from thrud._core.native.library import library
 
 
 @pytest.fixture

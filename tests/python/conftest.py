@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import thrud
-from thrud import _linear_table
+from thrud._core import linear_table
 
 settings.register_profile(
     "thrud",
@@ -52,9 +52,9 @@ def packed_format(request):
 def many_rows_in_torch(monkeypatch):
     """The linear heuristic chooses as it does with AVX-512, whatever this processor has."""
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    _linear_table.forget()
+    linear_table.forget()
     yield
-    _linear_table.forget()
+    linear_table.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import thrud
-from thrud.bench.attention import SUITES, Batch, Heads, Options, Results, peers, report, run
-from thrud.bench.attention.cases import Case
-from thrud.bench.attention.results import PLAIN_READ, Measurement
-from thrud.bench.attention.suites import SHORT_CASE
-from thrud.bench.attention.timing import HostClock
 from thrud.cli import main
+from thrud.tools.bench.attention import SUITES, Batch, Heads, Options, Results, peers, report, run
+from thrud.tools.bench.attention.cases import Case
+from thrud.tools.bench.attention.results import PLAIN_READ, Measurement
+from thrud.tools.bench.attention.suites import SHORT_CASE
+from thrud.tools.common.clocks import HostClock
 
 HEADS = Heads(4, 2, 64)
 SMALL = ["--heads", "4/2/64", "--batch", "2x100", "--q", "2", "--device", "cpu"]

@@ -5,11 +5,11 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from thrud.bench import boards, runs
-from thrud.bench.attention.results import PLAIN_READ, Measurement, Results
-from thrud.bench.attention.suites import SHORT_CASE
-from thrud.bench.linear import report, session
 from thrud.cli import build_app
+from thrud.tools.bench import boards, runs
+from thrud.tools.bench.attention.results import PLAIN_READ, Measurement, Results
+from thrud.tools.bench.attention.suites import SHORT_CASE
+from thrud.tools.bench.linear import report, session
 
 MACHINE = {"device": "cpu", "hardware": "A $5 $chip", "versions": {"thrud": "0.1.0"}}
 

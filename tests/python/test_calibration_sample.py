@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from thrud.integrations.calibration_sample import calibration_sample
+from thrud._files.calibration_sample import calibration_sample
 
 
 @pytest.mark.parametrize("positions", [2, 16, 1024, 131072])

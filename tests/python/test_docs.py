@@ -8,8 +8,9 @@ import pytest
 from test_help import APP, parse
 from typer.testing import CliRunner
 
-from thrud import platforms, serve
-from thrud.compat.mjolnir import names
+from thrud import serve
+from thrud._files.mjolnir import names
+from thrud.tools.common import platforms
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

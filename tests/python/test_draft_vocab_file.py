@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thrud.draft_vocab.ranking import held_out_coverage, rank
-from thrud.integrations import draft_vocab_file
-from thrud.integrations.draft_vocab_file import DraftVocabFile
+from thrud._files import draft_vocab_file
+from thrud._files.draft_vocab_file import DraftVocabFile
+from thrud.tools.draft_vocab.ranking import held_out_coverage, rank
 
 TOKENS = [7, 2, 9, 0]
 OURS = {"format": "thrud.draft_vocab", "version": 1, "model": "a/modèle", "tokens": TOKENS}

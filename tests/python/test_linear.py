@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from linear_harness import DTYPES, E2M1, KINDS, assert_product, make_weight, placed, run_kernel
 
 import thrud
-from thrud._arguments import forced_platform
+from thrud._core.arguments import forced_platform
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "fp16"])

@@ -5,7 +5,7 @@ import torch
 from linear_harness import KINDS, assert_product, make_weight, run_kernel
 
 import thrud
-from thrud import _linear_calls
+from thrud._core import linear_calls
 
 
 def replayed(step):
@@ -94,9 +94,9 @@ def test_compiled_code_chooses_its_kernel_as_it_runs(device, monkeypatch):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    run_in_torch = _linear_calls._run_in_torch
+    run_in_torch = linear_calls._run_in_torch
     monkeypatch.setattr(
-        _linear_calls,
+        linear_calls,
         "_run_in_torch",
         lambda x, *rest: [in_torch.append(len(x)), run_in_torch(x, *rest)][1],
     )

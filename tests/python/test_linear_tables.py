@@ -10,14 +10,14 @@ import torch
 from linear_harness import assert_product, make_weight
 
 import thrud
-from thrud import _linear_calls, _linear_table
-from thrud._linear_table import LinearPlan
-from thrud.bench.linear import report
-from thrud.bench.linear.session import Measurement
-from thrud.bench.linear.shapes import Shape, parse_shapes
-from thrud.bench.linear.workload import Bench, check_product
+from thrud._core import linear_calls, linear_table
+from thrud._core.linear_table import LinearPlan
 from thrud.cli import main
-from thrud.tuning.search import search
+from thrud.tools.bench.linear import report
+from thrud.tools.bench.linear.session import Measurement
+from thrud.tools.common.linear_shapes import Shape, parse_shapes
+from thrud.tools.common.linear_workload import Bench, check_product
+from thrud.tools.tuning.search import search
 
 CPU = torch.device("cpu")
 
@@ -25,10 +25,10 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def own_tables(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv(_linear_table.VARIABLE, raising=False)
-    _linear_table.forget()
+    monkeypatch.delenv(linear_table.VARIABLE, raising=False)
+    linear_table.forget()
     yield
-    _linear_table.forget()
+    linear_table.forget()
 
 
 @pytest.fixture
@@ -49,12 +49,12 @@ def entry(rows, kernel, **more):
 
 
 def table(*entries, **changes):
-    head = {"kind": "thrud tune", "version": 1, "device": _linear_table.device_name(CPU)}
+    head = {"kind": "thrud tune", "version": 1, "device": linear_table.device_name(CPU)}
     return json.dumps(head | {"entries": entries} | changes, indent=1)
 
 
 def install(text):
-    path = _linear_table.users_path(CPU)
+    path = linear_table.users_path(CPU)
     path.parent.mkdir(parents=True)
     path.write_bytes(text.encode())
     return path
@@ -104,9 +104,9 @@ def test_the_heuristic_keeps_all_16_bit_rows_with_avx2(monkeypatch):
 def test_a_call_follows_the_table_unless_it_is_row_invariant(monkeypatch):
     install(table(entry(2, "torch")))
     weight, values = make_weight("plain", 24, 16, torch.bfloat16, "cpu")
-    in_torch, run = [], _linear_calls._run_in_torch
+    in_torch, run = [], linear_calls._run_in_torch
     monkeypatch.setattr(
-        _linear_calls, "_run_in_torch", lambda x, *rest: (in_torch.append(len(x)), run(x, *rest))
+        linear_calls, "_run_in_torch", lambda x, *rest: (in_torch.append(len(x)), run(x, *rest))
     )
     for m, invariant in (1, True), (2, False), (3, False):
         x = torch.randn(m, 16).bfloat16()
@@ -145,13 +145,13 @@ def test_a_bad_table_is_refused_by_name_and_kept(text, reason, command):
 def test_a_named_table_must_exist(device, tmp_path, monkeypatch):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("the variable is for the GPU")
-    monkeypatch.setenv(_linear_table.VARIABLE, str(tmp_path / "absent.json"))
+    monkeypatch.setenv(linear_table.VARIABLE, str(tmp_path / "absent.json"))
     with pytest.raises(ValueError, match=r"absent\.json"):
         thrud.linear_plan(24, 16, rows=1, device=device)
 
 
 def test_the_h100s_table_covers_the_benchmark(monkeypatch):
-    monkeypatch.setattr(_linear_table, "device_name", lambda device: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(linear_table, "device_name", lambda device: "NVIDIA H100 80GB HBM3")
     for shape in parse_shapes(["kimi-k3", "qwen3-8b"]):
         for rows in range(1, 17):
             assert thrud.linear_plan(shape.n, shape.k, rows=rows, device="cpu").measured

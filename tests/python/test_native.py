@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from thrud import _native
-from thrud._native import library, structs
+from thrud._core import native
+from thrud._core.native import library, structs
 
 HEADER = Path(__file__).parents[2] / "include/thrud/thrud.h"
 SOURCE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
@@ -45,8 +45,8 @@ def test_structs_have_the_headers_fields():
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_offsets_and_constants_are_the_compilers():
     facts = [
-        f"THRUD_{name} == {getattr(_native, name)}"
-        for name in dir(_native)
+        f"THRUD_{name} == {getattr(native, name)}"
+        for name in dir(native)
         if name.startswith(("DEVICE_", "DTYPE_"))
     ]
     for name, mirror, _ in header_structs():

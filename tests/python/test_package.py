@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import thrud
-from thrud import _reinstall, support
-from thrud import device as device_module
+from thrud._core import device as device_module
+from thrud._core import reinstall, support
 
 PACKAGE = Path(thrud.__file__).parent
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ def test_first_use_needs_no_compiler_and_writes_nothing(device, tmp_path):
     home.mkdir(mode=0o555)
     result = run_python(
         f"""
-import torch, thrud.attention
+import torch, thrud
 cache = thrud.PagedCache(1, 16, 1, 64, device="{device}")
 x = torch.ones(1, 1, 64, dtype=torch.bfloat16).to(cache.device)
 table, length, slots = (torch.tensor(n).to(cache.device) for n in ([[0]], [1], [0]))
@@ -98,17 +98,26 @@ def test_questions_about_the_build(device):
 
 # ---- Layers --------------------------------------------------------------------------------------
 
-NATIVE, PUBLIC, INTEGRATIONS, TOOLS, CLI = range(5)
-PUBLIC_MODULES = {"attention", "cache", "calibration", "device", "support", "weights"}
+# From the bottom up. `serve` and `bench` only give tools their public import paths.
+LAYERS = ["_core", "_files", "integrations", "tools", "serve", "bench", "cli", "__main__"]
 
 
-def layer_of(part):
-    """The layer of `thrud.<part>`, which may be a module or an exported name."""
-    named = {"_native": NATIVE, "integrations": INTEGRATIONS, "enable": INTEGRATIONS}
-    named |= {"compat": INTEGRATIONS, "cli": CLI, "__main__": CLI}
-    if part in named:
-        return named[part]
-    return PUBLIC if part.startswith("_") or part in {*PUBLIC_MODULES, *dir(thrud)} else TOOLS
+def broken_rule(source, target):
+    """Why one module may not import another. Each is the parts of its name after `thrud`."""
+    exported = target[0] in dir(thrud)
+    layer = {"enable": "integrations"}.get(target[0], "_core") if exported else target[0]
+    if source[0] not in LAYERS or layer not in LAYERS:
+        return "the layer is unknown"
+    if LAYERS.index(layer) > LAYERS.index(source[0]):
+        return "it points up"
+    if target[:2] == ["_core", "native"] and source[0] != "_core":
+        return "only _core uses the binding"
+    if target[0] == "_core" and source[0] == "integrations":
+        return "integrations use the names that `thrud` exports"
+    siblings = source[0] == target[0] in ("tools", "integrations")
+    if siblings and target[1] not in (source[1], "common"):
+        return "what they share belongs in common"
+    return None
 
 
 def imported_names(path):
@@ -125,22 +134,33 @@ def imported_names(path):
 
 
 def test_imports_point_one_way():
-    faults, seen = [], set()
+    faults = []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        layer = layer_of(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
-        seen.add(layer)
-        for top, *parts in imported_names(path):
-            if top != "thrud" or not parts or parts[0] == "__path__":
-                continue
-            target = layer_of(parts[0])
-            exported = parts[0] in dir(thrud) and len(parts) == 1
-            upward = target > layer
-            skips_public = target == NATIVE and layer > PUBLIC
-            private = layer == INTEGRATIONS and target == PUBLIC and not exported
-            if upward or skips_public or private:
-                faults.append(f"{path.relative_to(PACKAGE)} uses thrud.{'.'.join(parts)}")
-    assert seen >= {NATIVE, PUBLIC, INTEGRATIONS, CLI}
+        source = list(path.relative_to(PACKAGE).with_suffix("").parts)
+        assert source[0] in LAYERS, f"{path} is in no layer"
+        for top, *target in imported_names(path):
+            inside = top == "thrud" and target and target != ["__path__"]
+            if inside and (rule := broken_rule(source, target)):
+                faults.append(f"{'.'.join(source)} imports {'.'.join(target)}: {rule}")
     assert not faults
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("_core.cache", "_files.atomic"),
+        ("_files.identity", "enable"),
+        ("tools.verify.scene", "tools.bench.summary"),
+        ("tools.common.texts", "tools.generate.reply"),
+        ("tools.verify.scene", "serve"),
+        ("tools.verify.scene", "_core.native"),
+        ("integrations.vllm.layer", "integrations.transformers.cache"),
+        ("integrations.vllm.layer", "_core.calls"),
+        ("cli.serve", "utilities.paths"),
+    ],
+)
+def test_a_wrong_import_is_refused(source, target):
+    assert broken_rule(source.split("."), target.split("."))
 
 
 # ---- A build without the GPU ---------------------------------------------------------------------
@@ -182,4 +202,4 @@ def test_a_cpu_only_build_says_how_to_reinstall():
 def test_reinstalling_uses_the_source_that_pip_had(monkeypatch, origin, source):
     distribution = SimpleNamespace(read_text=lambda name: json.dumps(origin))
     monkeypatch.setattr(metadata, "distribution", lambda name: distribution)
-    assert _reinstall.reinstall_command(None).endswith(source)
+    assert reinstall.reinstall_command(None).endswith(source)

@@ -10,8 +10,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from thrud import platforms, support
+from thrud._core import support
 from thrud.cli import build_app
+from thrud.tools.common import platforms
 
 RELEASE = "80", "87", "89", "90a", "100f", "110f", "120f", "120ptx"
 

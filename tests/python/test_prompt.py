@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from thrud.generate.prompt import MAX_PROMPT_BYTES, read_prompt
+from thrud.tools.common.prompt import MAX_PROMPT_BYTES, read_prompt
 
 TEXT = '  "Größe" of $HOME; {x}\n\n`第二行` 🙂'
 

@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from thrud import platforms, serve
+from thrud import serve
+from thrud._files import settings as files
+from thrud._files.mjolnir import names
 from thrud.cli import build_app
-from thrud.compat.mjolnir import names
-from thrud.serve import files
+from thrud.tools.common import platforms
 
 CONFIG = """\
 model: some/model
@@ -314,7 +315,8 @@ signal.pause()
 """
 LAUNCHER = """\
 import sys, sysconfig
-from thrud import cli, platforms
+from thrud import cli
+from thrud.tools.common import platforms
 sysconfig.get_path = lambda name: sys.argv[0]
 platforms.first_gpu = lambda: None
 del sys.argv[0]

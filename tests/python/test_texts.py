@@ -2,7 +2,7 @@
 
 import pytest
 
-from thrud.texts import read_documents
+from thrud.tools.common.texts import read_documents
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": ""}]
 LINES = """{"prompt": "café"}

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 import thrud
-from thrud import verify
 from thrud.cli import build_app
+from thrud.tools import verify
 
 
 def command(*arguments):

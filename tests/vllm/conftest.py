@@ -100,8 +100,8 @@ def in_vllm(forks, tmp_path_factory):
 @pytest.fixture(scope="session")
 def vllm_serve(vllm_environment):
     """Runs `vllm serve` on fp6, as a context manager that gives its URL."""
-    from thrud.bench.serve.server import serving
-    from thrud.bench.serve.setups import parse
+    from thrud.tools.bench.serve.server import serving
+    from thrud.tools.common.vllm.setups import parse
 
     @contextlib.contextmanager
     def serve(model, **options):

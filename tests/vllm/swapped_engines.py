@@ -128,6 +128,6 @@ def load_only(model, **options):
 
 
 def build_vocabulary(config, out, prompts):
-    from thrud.draft_vocab import Sampling, build
+    from thrud.tools.draft_vocab import Sampling, build
 
     return build(config=config, out=out, prompts=prompts, sampling=Sampling(1, 8, temperature=0))

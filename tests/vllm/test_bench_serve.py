@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from thrud.bench.serve.setups import RunningServer, parse
+from thrud.tools.common.vllm.setups import RunningServer, parse
 
 CONFIG = """\
 model: some/model
@@ -58,7 +58,7 @@ def test_a_folders_variables_reach_its_server_and_thrud_is_off_in_its_baseline(t
 
 def rate_of(*starts):
     """Each reply has its first token after a second, and 100 more in the next two."""
-    from thrud.bench.serve.client import RequestFuncOutput, decode_rate
+    from thrud.tools.bench.serve.client import RequestFuncOutput, decode_rate
 
     timing = {"ttft": 1, "latency": 3, "output_tokens": 101}
     return decode_rate([RequestFuncOutput(start_time=start, **timing) for start in starts])

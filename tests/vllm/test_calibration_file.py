@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 import thrud
-from thrud.integrations import calibration_file
-from thrud.integrations.calibration_file import CalibrationFile
-from thrud.integrations.identity import Identity
+from thrud._files import calibration_file
+from thrud._files.calibration_file import CalibrationFile
+from thrud._files.identity import Identity
 
 METADATA = {"format": "thrud.calibration", "version": "1", "model": "some/model"}
 TENSORS = {"layers.3.offset": torch.arange(128.0).view(2, 64), "layers.3.gain": torch.ones(2, 64)}

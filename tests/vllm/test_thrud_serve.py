@@ -18,7 +18,7 @@ import yaml
 from child import Stopped
 
 from thrud import serve
-from thrud.serve.planning import to_yaml
+from thrud.tools.serve.planning import to_yaml
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

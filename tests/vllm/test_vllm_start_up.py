@@ -9,8 +9,8 @@ from child import Stopped
 from engines import FP6
 
 LIGHT_MODULES = [
-    *(f"thrud.compat{part}" for part in ("", ".mjolnir", ".mjolnir.names", ".mjolnir.plugin")),
-    *(f"thrud.integrations{part}" for part in ("", ".vllm", ".vllm.settings")),
+    *(f"thrud._files{part}" for part in ("", ".mjolnir", ".mjolnir.names")),
+    *(f"thrud.integrations{part}" for part in ("", ".vllm", ".vllm.mjolnir", ".vllm.settings")),
 ]
 UNSERVED = "ALiBi", "head size 96", "encoder attention"
 

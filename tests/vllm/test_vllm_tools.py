@@ -15,9 +15,9 @@ from child import Stopped
 from safetensors.torch import load_file
 
 import thrud
-from thrud import calibrate
-from thrud.accuracy import with_transformers
-from thrud.accuracy.report import Request
+from thrud.tools import calibrate
+from thrud.tools.accuracy import with_transformers
+from thrud.tools.accuracy.report import Request
 
 TEXT = " ".join(f"t{i}" for i in random.Random(0).choices(range(3, 300), k=400))
 AS_A_USER = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}

@@ -21,7 +21,7 @@ def load_on_rank(model, file, *, rank, ranks):
     """The gains that a rank's layer 1 takes from a file, without starting an engine."""
     from vllm import EngineArgs
 
-    from thrud.integrations.calibration_file import open_file
+    from thrud._files.calibration_file import open_file
 
     config = EngineArgs(model, **engines.SMALL_ENGINE | engines.FP6).create_engine_config()
     from thrud.integrations.vllm import calibration

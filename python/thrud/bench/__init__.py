@@ -1,1 +1,1 @@
-"""Benchmarks. Each is usable without the command line."""
+"""The public import paths of benchmarks, whose code is in `thrud.tools.bench`."""

@@ -14,12 +14,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thrud.accuracy.plot import check_drawable, draw
-from thrud.accuracy.report import Progress, Report, Request
-from thrud.generate.locate import check_model_exists
-from thrud.integrations.files import check_writable, write_atomically
-from thrud.serve.config import is_config
-from thrud.texts import read_documents
+from thrud._files.atomic import check_writable, write_atomically
+from thrud.tools.accuracy.plot import check_drawable, draw
+from thrud.tools.accuracy.report import Progress, Report, Request
+from thrud.tools.common.locate import check_model_exists
+from thrud.tools.common.texts import read_documents
+from thrud.tools.common.vllm.config import is_config
 
 
 def accuracy(
@@ -81,7 +81,7 @@ def accuracy(
         report = _with_vllm(model, vllm_flags or [], request)
     else:
         check_model_exists(model)
-        from thrud.accuracy import with_transformers  # Takes seconds: it imports torch.
+        from thrud.tools.accuracy import with_transformers
 
         with _progress_bar() as progress:
             report = with_transformers.measure(model, request, device=device, progress=progress)
@@ -112,8 +112,8 @@ def _length(text: str) -> int:
 
 
 def _with_vllm(model: str, flags: list[str], request: Request) -> Report:
-    from thrud.accuracy import with_vllm
-    from thrud.bench.serve.setups import Launch, parse
+    from thrud.tools.accuracy import with_vllm
+    from thrud.tools.common.vllm.setups import Launch, parse
 
     launch = parse(model, flags)
     if not isinstance(launch, Launch):

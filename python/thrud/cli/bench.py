@@ -8,9 +8,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from thrud.bench.attention import SUITES, Batch, Heads, Options, Results, chart, run
-from thrud.bench.attention.report import failures, heading, tables
-from thrud.integrations.files import check_writable
+from thrud._files.atomic import check_writable
+from thrud.tools.bench.attention import SUITES, Batch, Heads, Options, Results, chart, run
+from thrud.tools.bench.attention.report import failures, heading, tables
 
 
 def _list_option(flag: str, example: str, help: str) -> Any:

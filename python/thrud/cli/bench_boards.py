@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from thrud._files.atomic import check_writable, write_atomically
 from thrud.cli.tables import print_table
-from thrud.integrations.files import check_writable, write_atomically
 
 
 def boards(
@@ -22,8 +22,8 @@ def boards(
         check_writable(json_file)
     import torch
 
-    from thrud.bench import boards as tool
-    from thrud.bench.attention.machine import describe_machine
+    from thrud.tools.bench import boards as tool
+    from thrud.tools.common.machine import describe_machine
 
     device = torch.device("cuda", 0)
     estimates, machine = tool.run(device), describe_machine(device)

@@ -20,7 +20,7 @@ def plot(
 
     Example: thrud bench plot run.json -o run.svg
     """
-    from thrud.bench import runs
+    from thrud.tools.bench import runs
 
     runs.draw([runs.load(file)], out)
 
@@ -35,7 +35,7 @@ def compare(
 
     Example: thrud bench compare before.json after.json --chart change.svg
     """
-    from thrud.bench import runs
+    from thrud.tools.bench import runs
 
     first, second = runs.load(before), runs.load(after)
     result = runs.compare(first, second)

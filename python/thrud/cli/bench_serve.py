@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thrud.bench.serve import Result, compare
-from thrud.bench.serve.setups import is_url
-from thrud.generate.prompt import read_prompt
-from thrud.integrations.files import check_writable, write_atomically
+from thrud._files.atomic import check_writable, write_atomically
+from thrud.tools.bench.serve import Result, compare
+from thrud.tools.common.prompt import read_prompt
+from thrud.tools.common.vllm.setups import is_url
 
 
 def serve(
@@ -116,7 +116,7 @@ def _save(results: Sequence[Result], path: Path, *, local: bool) -> None:
     if local:  # A running server may be anywhere.
         import torch
 
-        from thrud.bench.attention.machine import describe_machine
+        from thrud.tools.common.machine import describe_machine
 
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         report["machine"] = describe_machine(device)

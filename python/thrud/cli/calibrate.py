@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from thrud.generate.locate import check_model_exists
-from thrud.integrations.files import check_writable
-from thrud.texts import read_documents
+from thrud._files.atomic import check_writable
+from thrud.tools.common.locate import check_model_exists
+from thrud.tools.common.texts import read_documents
 
 
 def calibrate(
@@ -38,8 +38,8 @@ def calibrate(
     check_writable(out)
     _check_replaceable(out)
     documents = None if text is None else read_documents(text)
-    from thrud import calibrate as tool
-    from thrud.bench.serve.setups import from_config
+    from thrud.tools import calibrate as tool
+    from thrud.tools.common.vllm.setups import from_config
 
     if config is not None:
         tool.with_vllm(from_config(config), out, documents=documents)
@@ -52,7 +52,7 @@ def calibrate(
 def _check_replaceable(out: Path) -> None:
     """A slip of the tab key must not cost a model's weights, the text or Mjolnir's scales."""
     if out.exists():
-        from thrud.integrations.calibration_file import looks_like_one
+        from thrud._files.calibration_file import looks_like_one
 
         if out.stat().st_size and not looks_like_one(out):
             raise ValueError(f"{out} is not a calibration file; remove it, or give another --out")

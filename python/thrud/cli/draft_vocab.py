@@ -35,7 +35,7 @@ def draft_vocab(
 
     Example: thrud draft-vocab HuggingFaceTB/SmolLM2-135M-Instruct --out vocab.json
     """
-    from thrud.draft_vocab import Sampling, build
+    from thrud.tools.draft_vocab import Sampling, build
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from thrud.generate.locate import check_model_exists
-from thrud.generate.prompt import read_prompt
+from thrud.tools.common.locate import check_model_exists
+from thrud.tools.common.prompt import read_prompt
 
 
 def generate(
@@ -34,7 +34,7 @@ def generate(
     """
     text = read_prompt(prompt, prompt_file)
     check_model_exists(model)
-    from thrud.generate.reply import stream_reply  # Takes seconds: it imports torch.
+    from thrud.tools.generate.reply import stream_reply
 
     report = stream_reply(
         model,

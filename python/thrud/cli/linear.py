@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from thrud.bench.linear.shapes import NAMED, parse_shapes
 from thrud.cli.bench import _items, _list_option, _numbers
-from thrud.generate.locate import check_model_exists
+from thrud.tools.common.linear_shapes import NAMED, parse_shapes
+from thrud.tools.common.locate import check_model_exists
 
 _SHAPES = f"N x K, with :fp8 for an fp8 weight, or any of {', '.join(NAMED)}"
 
@@ -31,10 +31,10 @@ def linear(
 
     Example: thrud bench linear --shapes 4096x4096 --rows 1,8
     """
-    from thrud.bench.attention.machine import describe_machine
-    from thrud.bench.linear import report, session
-    from thrud.bench.linear.workload import Bench
-    from thrud.integrations.files import check_writable, write_atomically
+    from thrud._files.atomic import check_writable, write_atomically
+    from thrud.tools.bench.linear import report, session
+    from thrud.tools.common.linear_workload import Bench
+    from thrud.tools.common.machine import describe_machine
 
     if json:
         check_writable(json)
@@ -79,12 +79,12 @@ def tune(
         raise ValueError("--tensor-parallel-size divides a model's shapes, so it needs a model")
     if model is not None:
         check_model_exists(model)
-        from thrud.tuning.models import model_shapes
+        from thrud.tools.tuning.models import model_shapes
 
         wanted = list(dict.fromkeys(wanted + model_shapes(model, tensor_parallel)))
 
-    from thrud import tuning
-    from thrud.bench.linear.workload import Bench
+    from thrud.tools import tuning
+    from thrud.tools.common.linear_workload import Bench
 
     bench = Bench(device, dtype, threads)
     path = tuning.table_path(bench, output)

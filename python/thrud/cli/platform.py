@@ -25,7 +25,7 @@ def platform(
 
     Example: thrud platform --json
     """
-    from thrud import platforms
+    from thrud.tools.common import platforms
 
     known, found = platforms.known(), platforms.detect(flag)
     if as_json:

@@ -69,7 +69,7 @@ def _print_presets(presets: dict[str, str], as_json: bool) -> None:
 
 
 def _print_plan(plan: "Plan", as_json: bool) -> None:
-    from thrud.serve.planning import to_yaml, without_secrets
+    from thrud.tools.serve.planning import to_yaml, without_secrets
 
     environment, options = without_secrets(plan.environment), without_secrets(plan.options)
     if as_json:

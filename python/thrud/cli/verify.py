@@ -10,7 +10,7 @@ from rich.console import Console
 from thrud.cli.tables import print_table
 
 if TYPE_CHECKING:
-    from thrud.verify import Check, Report
+    from thrud.tools.verify import Check, Report
 
 _FAILURES_SHOWN = 20
 
@@ -27,13 +27,14 @@ def verify(
 
     Example: thrud verify --kv fp6,fp8
     """
-    from thrud.verify import run
+    from thrud.tools.bench import summary
+    from thrud.tools.verify import run
 
     with Console(stderr=True).status("Checking") as status:
         report = run(
             device,
             kv.lower().replace(",", " ").split(),
-            timing=speed,
+            timing=summary.measure if speed else None,
             progress=lambda doing: status.update(f"Checking {doing}"),
         )
     if as_json:

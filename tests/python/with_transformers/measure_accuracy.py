@@ -7,9 +7,9 @@ from sample_models import DATA, GPT2, SMOLLM2, hub_model, transformers
 from test_accuracy import TOKENS, add_outliers, stock_fp8_attention
 
 import thrud
-from thrud.accuracy import scaled_fp8
-from thrud.accuracy.report import Passage, Request
-from thrud.accuracy.with_transformers import compare, twin
+from thrud.tools.accuracy import scaled_fp8
+from thrud.tools.accuracy.report import Passage, Request
+from thrud.tools.accuracy.with_transformers import compare, twin
 
 TEXTS = ("prose", "code", "chat", "maths")
 LONG_CONTEXT = 8192

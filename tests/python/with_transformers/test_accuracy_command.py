@@ -11,9 +11,9 @@ from sample_models import VOCAB
 from saved_models import byte_tokenizer, command, load, save
 
 import thrud
-from thrud.accuracy import report, with_transformers, with_vllm
-from thrud.accuracy.report import Passage, Request
-from thrud.integrations.calibration_sample import _PASSAGES
+from thrud._files.calibration_sample import _PASSAGES
+from thrud.tools.accuracy import report, with_transformers, with_vllm
+from thrud.tools.accuracy.report import Passage, Request
 
 TEXT = Path(report.__file__).parent / "text"
 PACKED = list(filter(thrud.is_packed, thrud.formats()))

@@ -14,7 +14,7 @@ from sample_models import DATA, cache_of, error, random_ids
 from saved_models import command, load, save
 
 import thrud
-from thrud.integrations import identity
+from thrud._files import identity
 
 pytestmark = pytest.mark.filterwarnings("error:.*(made for|could not be checked)")
 

@@ -10,9 +10,9 @@ from sample_models import VOCAB, random_model, transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
+from thrud._files.draft_vocab_file import DraftVocabFile
 from thrud.cli import build_app
-from thrud.draft_vocab.prompts import read_prompts
-from thrud.integrations.draft_vocab_file import DraftVocabFile
+from thrud.tools.draft_vocab.prompts import read_prompts
 
 PROMPTS = ["w5 w17 w200 w31 w32", "w9", "w40 w41"]
 SPECIAL = [250, 251]

@@ -8,7 +8,7 @@ import torch
 
 pytest.importorskip("safetensors")
 
-from thrud.integrations.calibration_file import open_file
+from thrud._files.calibration_file import open_file
 
 NAME = "language_model.model.layers.11.self_attn.attn"
 CHANNELS = [[2.0, 2.0, 6.0, 0.0], [4.0, 486.0, 4.0, 1.0]]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from thrud.bench.linear.shapes import parse_shapes
+from thrud.tools.common.linear_shapes import parse_shapes
 
 transformers = pytest.importorskip("transformers")
-model_shapes = pytest.importorskip("thrud.tuning.models").model_shapes
+model_shapes = pytest.importorskip("thrud.tools.tuning.models").model_shapes
 
 
 @pytest.fixture(scope="module")

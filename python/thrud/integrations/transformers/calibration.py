@@ -9,10 +9,10 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 import thrud
 from thrud import UnsupportedError
-from thrud.integrations.calibration_file import Source
-from thrud.integrations.calibration_sample import Piece, calibration_sample
-from thrud.integrations.identity import Identity, sketch
-from thrud.integrations.own_sample import spread
+from thrud._files.calibration_file import Source
+from thrud._files.calibration_sample import Piece, calibration_sample
+from thrud._files.identity import Identity, sketch
+from thrud._files.own_sample import spread
 from thrud.integrations.transformers.attention import attend, token_rows
 from thrud.integrations.transformers.cache import PagedLayer, Storage
 from thrud.integrations.transformers.layout import PAGE_SIZE

@@ -13,9 +13,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreT
 
 import thrud
 from thrud import UnsupportedError
-from thrud.integrations import calibration_file
-from thrud.integrations.identity import BadFileError
-from thrud.integrations.swaps import HEAD_FORMATS
+from thrud._files import calibration_file
+from thrud._files.identity import BadFileError
+from thrud.integrations.common.swaps import HEAD_FORMATS
 from thrud.integrations.transformers.attention import STORAGE, paged_attention
 from thrud.integrations.transformers.cache import PagedLayer, Storage, adopt
 from thrud.integrations.transformers.calibration import (

@@ -14,8 +14,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import thrud
-from thrud.integrations import swaps
-from thrud.integrations.calibration_sample import PIECE_TOKENS, calibration_sample
+from thrud._files.calibration_sample import PIECE_TOKENS, calibration_sample
+from thrud.integrations.common import swaps
 from thrud.integrations.transformers.calibration import input_device, local_tokenizer
 
 _CHECKED_PIECES = 8

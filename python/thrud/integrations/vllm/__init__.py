@@ -11,7 +11,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from thrud.compat.mjolnir import plugin as mjolnir
+from thrud.integrations.vllm import mjolnir
 from thrud.integrations.vllm.settings import (
     BACKEND_NAME,
     PACKED_DTYPES,

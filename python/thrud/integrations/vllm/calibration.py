@@ -15,11 +15,11 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 
 import thrud
-from thrud.integrations import calibration_file
-from thrud.integrations.identity import Identity, checkpoint_weights, sketch
+from thrud._files import calibration_file
+from thrud._files.identity import Identity, checkpoint_weights, sketch
+from thrud.integrations.common.recorder import Recorder
 from thrud.integrations.vllm.configuration import FILE_REMEDY
 from thrud.integrations.vllm.layer import LayerCache
-from thrud.integrations.vllm.recorder import Recorder
 from thrud.integrations.vllm.settings import cache_format, packed_dtype
 
 

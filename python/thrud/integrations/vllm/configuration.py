@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import thrud
-from thrud.integrations.calibration_file import Source, open_file
+from thrud._files.calibration_file import Source, open_file
 from thrud.integrations.vllm.connectors import sharing_connectors
 from thrud.integrations.vllm.settings import (
     BACKEND_NAME,

@@ -9,7 +9,7 @@ from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import thrud
-from thrud.integrations.vllm.recorder import Recorder
+from thrud.integrations.common.recorder import Recorder
 
 
 @dataclass

@@ -17,10 +17,10 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu import warmup
 
 import thrud
-from thrud.integrations.calibration_sample import Piece, calibration_sample
-from thrud.integrations.own_sample import spread
+from thrud._files.calibration_sample import Piece, calibration_sample
+from thrud._files.own_sample import spread
+from thrud.integrations.common.recorder import Placement
 from thrud.integrations.vllm.backend import PAGE_UNIT
-from thrud.integrations.vllm.recorder import Placement
 from thrud.integrations.vllm.settings import OWN_TOKENS
 
 _MOST_PIECES_A_STEP = 8

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from thrud.integrations import swaps
+from thrud.integrations.common import swaps
 from thrud.integrations.vllm.weights import stored_rows
 from thrud.integrations.vllm.weights.head import HeadMethod, bypass, heads, processors, twin
 from thrud.integrations.vllm.weights.linears import is_unquantized

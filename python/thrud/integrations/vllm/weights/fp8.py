@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import thrud
-from thrud.integrations import swaps
+from thrud.integrations.common import swaps
 from thrud.integrations.vllm.weights.head import HeadMethod, bypass, heads, processors, twin
 from thrud.integrations.vllm.weights.linears import is_unquantized
 

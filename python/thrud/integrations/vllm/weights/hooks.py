@@ -13,7 +13,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 import thrud
-from thrud.integrations.calibration_sample import PIECE_TOKENS
+from thrud._files.calibration_sample import PIECE_TOKENS
 from thrud.integrations.vllm import banner
 from thrud.integrations.vllm.settings import DRAFT_VOCAB, selects_thrud, weight_option
 from thrud.integrations.vllm.weights import drafter, fp8, linears, stored_rows

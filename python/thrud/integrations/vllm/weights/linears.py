@@ -14,7 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 import thrud
 from thrud import linear  # Now, since torch.compile cannot trace the package's lazy import.
-from thrud.integrations import swaps
+from thrud.integrations.common import swaps
 
 _PLAIN_METHODS = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
 _FEW_ROWS = range(1, 17)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from vllm.config import VllmConfig
 
 import thrud
-from thrud.integrations.draft_vocab_file import DEFAULT_SIZE, DraftVocabFile
-from thrud.integrations.swaps import HEAD_FORMATS
+from thrud._files.draft_vocab_file import DEFAULT_SIZE, DraftVocabFile
+from thrud.integrations.common.swaps import HEAD_FORMATS
 from thrud.integrations.vllm.settings import (
     DRAFT_VOCAB,
     DRAFT_VOCAB_SIZE,

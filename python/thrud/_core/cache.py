@@ -1,0 +1,286 @@
+"""A paged KV cache."""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from thrud._core import calls, native, operators, support
+from thrud._core.arguments import require_tensor
+from thrud._core.calibration import Calibration
+from thrud._core.device import Device, check_device
+from thrud._core.pages import Pages, byte_strides, wrapped_pages
+
+_ALIGNMENT = 16
+_WRAPPED_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8"}
+
+
+@functools.cache
+def _announce_int4() -> None:
+    """Once a process. Logged, because a warnings filter could turn a valid choice into an error."""
+    logging.getLogger("thrud").warning(
+        "Thrud: int4 costs accuracy. On SmolLM2-135M its KL divergence from the unquantised model "
+        "is 4 to 5 times fp8's, and 15 times fp6's. `thrud accuracy MODEL` measures your model."
+    )
+
+
+class PagedCache:
+    """One layer's keys and values, in pages of `page_size` tokens.
+
+    A token's slot is `page * page_size + offset`. The caller decides which request has which
+    pages, and tells `thrud.attention` through its page table.
+    """
+
+    format: str
+    device: torch.device
+    num_pages: int
+    page_size: int
+    kv_heads: int
+    head_dim: int
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        format: str = "fp6",
+        device: Device = "cpu",
+        calibration: Calibration | None = None,
+    ) -> None:
+        """Allocates a zeroed cache. Give a packed format a calibration wherever you can."""
+        self._describe(format, device, num_pages, page_size, kv_heads, head_dim)
+        self._check_calibration(calibration)
+        shape = self.num_pages, self._page_bytes
+        self._bind(torch.zeros(shape, dtype=torch.uint8, device=self.device), calibration)
+
+    @classmethod
+    def from_buffer(
+        cls,
+        data: Tensor,
+        *,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        format: str,
+        calibration: Calibration | None = None,
+    ) -> PagedCache:
+        """Lays Thrud's pages over an engine's memory, without copying or clearing it.
+
+        `data`, of any dtype, is either flat or has pages on its first axis, at any stride. Each
+        page must be one stretch of at least `thrud.page_bytes(...)` bytes.
+        """
+        require_tensor("data", data)
+        data = _as_pages(data.detach(), support.page_bytes(format, page_size, kv_heads, head_dim))
+        cache = cls.__new__(cls)
+        cache._describe(format, data.device, len(data), page_size, kv_heads, head_dim)
+        cache._check_calibration(calibration)
+        cache._bind(data, calibration)
+        return cache
+
+    @classmethod
+    def wrap(
+        cls,
+        k: Tensor,
+        v: Tensor,
+        *,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
+    ) -> PagedCache:
+        """Uses an engine's bfloat16, float16 or float8_e4m3fn cache, without copying it.
+
+        `k` and `v` are views shaped [pages, page_size, kv_heads, head_dim], with any outer
+        strides. An fp8 value is its stored number times its scale. A scale that is a float32
+        tensor, of 1 or kv_heads elements, is read at every call, so later changes take effect.
+        """
+        _check_side("k", k)
+        _check_side("v", v)
+        for trait in ("shape", "dtype", "device"):
+            if getattr(k, trait) != getattr(v, trait):
+                raise ValueError(f"v has {trait} {getattr(v, trait)}, but k {getattr(k, trait)}")
+        cache = cls.__new__(cls)
+        cache._describe(_WRAPPED_FORMATS[k.dtype], k.device, *k.shape)
+        _check_layout("k", k)
+        _check_layout("v", v)
+        scales = cache._scale("k_scale", k_scale), cache._scale("v_scale", v_scale)
+        cache._pages = wrapped_pages(k, v, *scales, cache._layout)
+        return cache
+
+    @property
+    def data(self) -> Tensor:
+        """The storage, as uint8 [num_pages, page bytes]. Copy rows of it to copy pages."""
+        if self._pages.wrapped:
+            raise AttributeError("a wrapped cache has no data of its own: use its k and v")
+        return self._pages.memory
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all pages."""
+        return self.num_pages * self._page_bytes
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """A copy of the calibration in use. None if the format is not packed."""
+        offset, gain = self._pages.key_offset, self._pages.key_gain
+        return None if offset is None or gain is None else Calibration(offset, gain)
+
+    def append(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        """Stores k and v, each [tokens, kv_heads, head_dim], at int64 `slots`. -1 is skipped."""
+        if is_compiling():
+            with torch.no_grad():
+                operators.append(*self._pages.operands, k, v, slots)
+        else:
+            calls.append(self._pages, k, v, slots)
+
+    def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values that attention sees at `slots`, in float32. Slot -1 gives 0."""
+        require_tensor("slots", slots)
+        shape = slots.numel(), self.kv_heads, self.head_dim
+        k = torch.empty(shape, dtype=torch.float32, device=self.device)
+        v = torch.empty_like(k)
+        if is_compiling():
+            operators.read(*self._pages.operands, slots, k, v)
+        else:
+            calls.read(self._pages, slots, k, v)
+        return k, v
+
+    def set_calibration(self, calibration: Calibration | None) -> None:
+        """Changes the calibration in place, so captured graphs see it. Stored tokens become void.
+
+        None means offset 0 and gain 1.
+        """
+        self._check_calibration(calibration)
+        offset, gain = self._pages.key_offset, self._pages.key_gain
+        if offset is None or gain is None:
+            return
+        with torch.inference_mode():  # The only mode that may change a cache made in it.
+            if calibration is None:
+                offset.zero_()
+                gain.fill_(1)
+            else:
+                offset.copy_(calibration.offset)
+                gain.copy_(calibration.gain)
+
+    def __repr__(self) -> str:
+        return (
+            f"PagedCache(num_pages={self.num_pages}, page_size={self.page_size}, "
+            f"kv_heads={self.kv_heads}, head_dim={self.head_dim}, "
+            f"format={self.format!r}, device={str(self.device)!r})"
+        )
+
+    def _describe(self, format: str, device: Device, num_pages: int, *page_shape: int) -> None:
+        self._page_bytes = support.page_bytes(format, *page_shape)
+        self.num_pages = native.int32("num_pages", num_pages)
+        if self.num_pages < 1:
+            raise ValueError(f"num_pages is {num_pages}, but a cache needs at least 1")
+        self.format, self.device = format, check_device(device)
+        self.page_size, self.kv_heads, self.head_dim = map(int, page_shape)
+        self._layout = [support.format_id(format), self.num_pages, *map(int, page_shape)]
+
+    def _bind(self, data: Tensor, calibration: Calibration | None) -> None:
+        offset = gain = None
+        if support.is_packed(self.format):
+            shape = self.kv_heads, self.head_dim
+            offset = torch.empty(shape, dtype=torch.float32, device=self.device)
+            gain = torch.empty_like(offset)
+        self._pages = Pages(data, None, None, None, offset, gain, self._layout)
+        self.set_calibration(calibration)
+        if self.format == "int4":
+            _announce_int4()
+
+    def _check_calibration(self, calibration: Calibration | None) -> None:
+        if calibration is None:
+            return
+        if not isinstance(calibration, Calibration):
+            raise TypeError(f"calibration must be a Calibration, not {type(calibration).__name__}")
+        if not support.is_packed(self.format):
+            raise ValueError(f"format {self.format} takes no calibration: only packed formats do")
+        if calibration.offset.shape != (self.kv_heads, self.head_dim):
+            raise ValueError(
+                f"the calibration has shape {list(calibration.offset.shape)}, but the cache has "
+                f"[kv_heads, head_dim] = {[self.kv_heads, self.head_dim]}"
+            )
+
+    def _scale(self, name: str, scale: Tensor | float | None) -> Tensor | None:
+        if scale is None:
+            return None
+        if self.format != "fp8":
+            raise ValueError(f"{name} is for fp8 caches, but this one is {self.format}")
+        if not isinstance(scale, Tensor):
+            limits = torch.finfo(torch.float32)
+            if not limits.tiny <= scale <= limits.max:
+                raise ValueError(f"{name} is {scale}, but must be a positive float32")
+            return torch.full((1,), scale, dtype=torch.float32, device=self.device)
+
+        # A converted copy would miss later changes, so the tensor must be usable as it is.
+        if scale.dtype != torch.float32:
+            raise ValueError(f"{name} has dtype {scale.dtype}, not torch.float32")
+        if scale.device != self.device:
+            raise ValueError(f"{name} is on device {scale.device}, but k is on {self.device}")
+        if scale.numel() not in (1, self.kv_heads):
+            raise ValueError(
+                f"{name} has shape {list(scale.shape)}, but needs 1 element or one for each of "
+                f"{self.kv_heads} KV heads"
+            )
+        scale = scale.detach().squeeze()
+        if scale.stride() == (0,):
+            return scale[0]
+        if not scale.is_contiguous():
+            raise ValueError(f"{name} must be contiguous, but has strides {scale.stride()}")
+        return scale
+
+
+def _as_pages(data: Tensor, page_bytes: int) -> Tensor:
+    """`data` as uint8 [pages, bytes]."""
+    if data.ndim == 0 or data.numel() == 0:
+        raise ValueError(f"data has shape {list(data.shape)}, which holds no pages")
+    if data.ndim == 1:
+        if data.nbytes % page_bytes or not data.is_contiguous():
+            raise ValueError(
+                f"flat data must be contiguous whole pages of {page_bytes} bytes, "
+                f"but has {data.nbytes} bytes and stride {data.stride(0)}"
+            )
+        data = data.view(-1, page_bytes // data.element_size())
+
+    # The order of the engine's axes inside a page does not matter, but gaps between them would.
+    data = data.permute(0, *sorted(range(1, data.ndim), key=data.stride, reverse=True))
+    if not data[0].is_contiguous():
+        raise ValueError(
+            f"each page of data must be contiguous, but its strides are {data.stride()}"
+        )
+    data = data.view(len(data), -1).view(torch.uint8)
+    if data.shape[1] < page_bytes:
+        raise ValueError(f"a page of data has {data.shape[1]} bytes, but needs {page_bytes}")
+    if len(data) > 1 and data.stride(0) < page_bytes:
+        raise ValueError(f"the pages of data overlap: their stride is {data.stride(0)} bytes")
+    return data
+
+
+def _check_side(name: str, side: Tensor) -> None:
+    require_tensor(name, side)
+    if side.ndim != 4:
+        raise ValueError(
+            f"{name} has shape {list(side.shape)}, not [pages, page_size, kv_heads, head_dim]"
+        )
+    if side.dtype not in _WRAPPED_FORMATS:
+        raise native.UnsupportedError(
+            f"{name} has dtype {side.dtype}, not bfloat16, float16 or float8_e4m3fn"
+        )
+
+
+def _check_layout(name: str, side: Tensor) -> None:
+    if side.stride(3) != 1:
+        raise ValueError(f"{name}'s last axis must be contiguous, but has stride {side.stride(3)}")
+    strides = byte_strides(side)
+    if min(strides) < side.shape[3] * side.element_size():
+        raise ValueError(f"the rows of {name} share memory: its strides are {side.stride()}")
+    if any(number % _ALIGNMENT for number in (side.data_ptr(), *strides)):
+        raise ValueError(
+            f"{name} must be aligned to {_ALIGNMENT} bytes, but its address is "
+            f"{side.data_ptr():#x} and its strides are {strides} bytes"
+        )

@@ -1,0 +1,94 @@
+"""Questions whose answers depend on the device."""
+
+import functools
+import warnings
+from pathlib import Path
+
+import torch
+
+from thrud._core import native, support
+from thrud._core.arguments import sizing_context
+from thrud._core.native import UnsupportedError
+from thrud._core.reinstall import reinstall_command
+
+Device = torch.device | str | int
+
+# Present with an NVIDIA driver, on a server or a Jetson, even where torch is built without CUDA.
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/nvhost-gpu")
+
+
+def check_device(device: Device) -> torch.device:
+    """Returns the device, a GPU with its index, or raises if this build cannot run on it."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        _warn_of_unused_gpu()
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise UnsupportedError(f"device {device} is not supported (cpu or cuda)")
+    if not support.cuda_architectures():
+        raise UnsupportedError(
+            f"device {device} cannot be used: this build of Thrud is CPU-only. {_remedy(device)}"
+        )
+    if not torch.cuda.is_available():
+        raise UnsupportedError(f"device {device} cannot be used: torch finds no GPU")
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    try:
+        native.check_context(sizing_context(device))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}. {_remedy(device)}") from None
+    return device
+
+
+@functools.cache
+def _warn_of_unused_gpu() -> None:
+    if support.cuda_architectures():
+        return
+    if torch.cuda.is_available() or any(Path(file).exists() for file in _DRIVER_FILES):
+        message = "This machine has a GPU, but this build of Thrud is CPU-only."
+        warnings.warn(f"{message} {_remedy(None)}", RuntimeWarning, stacklevel=3)
+
+
+def _remedy(device: torch.device | None) -> str:
+    architecture = None
+    if device is not None and (device.index or 0) < torch.cuda.device_count():
+        major, minor = torch.cuda.get_device_capability(device)
+        architecture = f"{major}{minor}{'a' if major == 9 else ''}"
+    return f"With CUDA's nvcc on PATH, reinstall it:\n  {reinstall_command(architecture)}"
+
+
+def workspace_size(
+    *,
+    format: str,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    max_requests: int,
+    max_tokens: int,
+    device: Device,
+    batch_invariant: bool = False,
+) -> int:
+    """The bytes of a workspace for `attention` calls of up to these many requests and rows of q.
+
+    Context length plays no part. On the CPU the size holds for torch's current thread count.
+    """
+    context = sizing_context(check_device(device))
+    sizes = q_heads, kv_heads, head_dim, max_requests, max_tokens
+    return native.workspace_size(context, support.format_id(format), bool(batch_invariant), *sizes)
+
+
+def kernel_name(
+    *,
+    format: str,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    device: Device,
+    requests: int = 1,
+    q_len: int = 1,
+    batch_invariant: bool = False,
+) -> str:
+    """Describes, for people, the kernel that serves `requests` requests of `q_len` rows each."""
+    context = sizing_context(check_device(device))
+    sizes = q_heads, kv_heads, head_dim, requests, requests * q_len
+    return native.kernel_name(context, support.format_id(format), bool(batch_invariant), *sizes)

@@ -1,0 +1,148 @@
+"""A model's calibration as a file, the same for every engine and tensor-parallel size.
+
+It is safetensors. `layers.N.offset` and `layers.N.gain` are float32 [kv_heads, head_dim] for the
+model's decoder layer N, with all its KV heads; `draft.layers.N.*` are a drafter's, from 0. The
+metadata has `format`, `version`, `model` and `layers`. `weights.*` and `draft.weights.*` are the
+sketches that `identity` describes. Readers ignore other tensors and metadata.
+"""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+import thrud
+from thrud._files.atomic import replace_file
+from thrud._files.identity import BadFileError, Identity, compare
+from thrud._files.mjolnir.kv_scales import KvScales
+
+FORMAT = "thrud.calibration"
+VERSION = 1
+VARIABLE = "THRUD_CALIBRATION"
+
+_REMEDY = 'make a new file for this model with "thrud calibrate", or name no calibration file'
+_WEIGHTS, _DRAFT_WEIGHTS = "weights.", "draft.weights."
+
+
+class CalibrationFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise self._error("there is no such file")
+        try:
+            with safetensors.safe_open(path, framework="pt") as file:
+                self._metadata: dict[str, str] = file.metadata() or {}
+                self._check_version()
+                self._tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise self._error(f"it is cut short, or not safetensors ({error})") from None
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for files that hold the same numbers."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self._tensors.items()):
+            if not name.startswith((_WEIGHTS, _DRAFT_WEIGHTS)):
+                digest.update(f"{name} {tensor.tolist()}".encode())
+        return digest.hexdigest()[:12]
+
+    def expect_model(self, model: Identity, drafter: Identity | None = None) -> None:
+        """Another name only warns, since one model goes by many names and paths."""
+        if (layers := self._metadata.get("layers", str(model.layers))) != str(model.layers):
+            raise self._error(f"it was made for {layers} layers, but the model has {model.layers}")
+        self._check_weights(model, _WEIGHTS, "the model's")
+        if drafter is not None:
+            self._check_weights(drafter, _DRAFT_WEIGHTS, "the drafter's")
+        if (made_for := self._metadata.get("model")) != model.name:
+            warnings.warn(f"{self.path} was made for {made_for}, not {model.name}", stacklevel=2)
+
+    def layer(
+        self, key: str, *, kv_heads: int, head_dim: int, engine_name: str | None = None
+    ) -> thrud.Calibration:
+        """`engine_name` is vLLM's name for the layer, which only Mjolnir's files go by."""
+        parts = []
+        for name in (f"{key}.offset", f"{key}.gain"):
+            if name not in self._tensors:
+                raise self._error(f"{name} is missing")
+            shape = list(self._tensors[name].shape)
+            if shape != [kv_heads, head_dim]:
+                raise self._error(
+                    f"{name} has shape {shape}, but the model has {kv_heads} KV heads of {head_dim}"
+                )
+            parts.append(self._tensors[name])
+        try:
+            return thrud.Calibration(*parts)
+        except ValueError as error:
+            raise self._error(f"{key}: {error}") from None
+
+    def _check_weights(self, model: Identity, prefix: str, whose: str) -> None:
+        recorded = {name: sums for name, sums in self._tensors.items() if name.startswith(prefix)}
+        same = compare(recorded, model.sketches)
+        for name in same:
+            if not same[name]:
+                layer, _, weight = name.partition(".")
+                raise self._error(
+                    f"it was made for other weights: {weight} differs in {whose} layer {layer}"
+                )
+        if not same:
+            message = f"{self.path} could not be checked against the weights of {model.name}"
+            warnings.warn(message, stacklevel=3)
+
+    def _check_version(self) -> None:
+        if self._metadata.get("format") != FORMAT:
+            raise self._error("it is not a Thrud calibration file")
+        if (version := self._metadata.get("version")) != str(VERSION):
+            reason = f"it has version {version}, and this release reads version {VERSION}"
+            raise BadFileError(f"{self.path}: {reason}; upgrade Thrud, or {_REMEDY}")
+
+    def _error(self, reason: str) -> BadFileError:
+        return BadFileError(f"{self.path}: {reason}; {_REMEDY}")
+
+
+Source = CalibrationFile | KvScales
+
+
+def open_file(path: str | os.PathLike[str]) -> Source:
+    """Opens Thrud's file or Mjolnir's, told apart by content."""
+    path = Path(path).expanduser()
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(1024)
+        # Safetensors begins with a 64-bit length. JSON may begin with a byte order mark.
+        if any(start[4:8]) and start.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
+            return KvScales(path)
+    return CalibrationFile(path)
+
+
+def looks_like_one(path: Path) -> bool:
+    """Whether a file is one of Thrud's, of any version, even if it is damaged."""
+    with path.open("rb") as file:
+        return f'"format":"{FORMAT}"'.encode() in file.read(2**16).replace(b" ", b"")
+
+
+def write(
+    path: Path,
+    layers: Mapping[str, thrud.Calibration],
+    *,
+    model: Identity,
+    drafter: Identity | None = None,
+) -> None:
+    """An interrupted write leaves the old file whole."""
+    tensors: dict[str, Tensor] = {
+        f"{key}.{part}": getattr(calibration, part).contiguous().clone()
+        for key, calibration in layers.items()
+        for part in ("offset", "gain")
+    }
+    for prefix, sketches in (
+        (_WEIGHTS, model.sketches),
+        (_DRAFT_WEIGHTS, drafter.sketches if drafter else {}),
+    ):
+        tensors |= {prefix + name: sums.clone() for name, sums in sketches.items()}
+    metadata = {"format": FORMAT, "version": str(VERSION)}
+    metadata |= {"model": model.name, "layers": str(model.layers)}
+    replace_file(path, safetensors.torch.save(tensors, metadata))

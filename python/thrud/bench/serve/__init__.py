@@ -1,5 +1,0 @@
-"""Compares vLLM set-ups end to end: models, configuration files and running servers."""
-
-from thrud.bench.serve.compare import Result, compare
-
-__all__ = ["Result", "compare"]

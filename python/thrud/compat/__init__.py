@@ -1,1 +1,0 @@
-"""Readers for the files and names of other projects."""

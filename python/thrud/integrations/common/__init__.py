@@ -1,0 +1,1 @@
+"""What the vLLM and transformers integrations share."""

@@ -1,0 +1,82 @@
+"""Draws a report: accuracy against bytes, and error by layer."""
+
+import importlib.util
+import io
+from pathlib import Path
+from typing import Any
+
+from thrud._files.atomic import check_writable, write_atomically
+from thrud.tools.accuracy.report import Report, Row
+
+_FILE_TYPES = ("svg", "png", "pdf")
+# Told apart with any colour vision.
+_COLOURS = "#999999", "#e69f00", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#000000"
+_MARKERS = {"early": "o", "late": "s", "long": "^"}
+
+
+def check_drawable(path: Path) -> None:
+    """Fails now, rather than after minutes of measuring."""
+    if path.suffix.lower().removeprefix(".") not in _FILE_TYPES:
+        raise ValueError(f"{path} must end in one of .{', .'.join(_FILE_TYPES)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("a plot needs matplotlib: pip install matplotlib")
+    check_writable(path)
+
+
+def draw(report: Report, path: Path) -> None:
+    check_drawable(path)
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    rows = report.rows[1:]  # The first is the reference.
+    colours = {row.name: _COLOURS[index % len(_COLOURS)] for index, row in enumerate(rows)}
+    last = report.passages[-1].name
+    by_layer = bool(rows[0].scores[last].layer_errors)
+    image = io.BytesIO()
+    with rc_context(
+        {"svg.hashsalt": "thrud", "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        figure = Figure(figsize=(11 if by_layer else 7, 4.6), layout="constrained")
+        panels = figure.subplots(1, 1 + by_layer, squeeze=False)[0]
+        _against_bytes(panels[0], rows, colours)
+        markers = [
+            Line2D([], [], color="black", marker=_MARKERS[p.name], fillstyle="none", linestyle="")
+            for p in report.passages
+        ]
+        panels[0].legend(markers, [p.name for p in report.passages], frameon=False)
+        if by_layer:
+            _by_layer(panels[1], rows, colours, last)
+        lines = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
+        columns = min(len(rows), 6 if by_layer else 4)
+        figure.legend(lines, colours, loc="outside lower center", ncols=columns, frameon=False)
+        figure.suptitle(f"{report.model} ({report.engine})", parse_math=False)
+        file_type = path.suffix.lower().removeprefix(".")
+        metadata = {"Date": None} if file_type == "svg" else None
+        figure.savefig(image, format=file_type, dpi=150, metadata=metadata)
+    write_atomically(path, image.getvalue())
+
+
+def _against_bytes(panel: Any, rows: list[Row], colours: dict[str, str]) -> None:
+    for row in rows:
+        for passage, score in row.scores.items():
+            style = {"marker": _MARKERS[passage], "color": colours[row.name], "fillstyle": "none"}
+            panel.plot(row.bytes_per_token / 1024, score.mean_kl, ms=8, mew=1.8, **style)
+    panel.set(title="Accuracy against bytes", xlabel="cache KiB a token", ylabel="mean KL, nats")
+    panel.set_yscale("log", nonpositive="mask")
+    panel.grid(alpha=0.25)
+
+
+def _by_layer(panel: Any, rows: list[Row], colours: dict[str, str], passage: str) -> None:
+    drawn = []
+    for row in rows:
+        errors = row.scores[passage].layer_errors
+        if errors not in drawn:  # An fp8 head changes no layer.
+            drawn.append(errors)
+            panel.plot(list(errors), list(errors.values()), marker=".", color=colours[row.name])
+    panel.set(
+        title=f"Error by layer ({passage})", xlabel="layer", ylabel="attention output, relative L2"
+    )
+    panel.set_yscale("log", nonpositive="mask")
+    panel.xaxis.get_major_locator().set_params(integer=True)
+    panel.grid(alpha=0.25)

@@ -1,0 +1,130 @@
+"""What a measurement asks for, and what it finds."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import thrud
+from thrud.tools.common.texts import Document, encode, read_documents
+
+UNQUANTISED = "unquantised"
+STOCK_FP8 = "fp8"
+SCALED_FP8 = "fp8, calibrated"
+FEWEST_TOKENS = 16
+
+_TEXT = Path(__file__).parent / "text"
+
+# Takes what is being done, and the share of all the work that is finished.
+Progress = Callable[[str, float], object]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Of `context` tokens from position `start`, the last `scored` each predict the next."""
+
+    name: str
+    start: int
+    context: int
+    scored: int
+
+    def __str__(self) -> str:
+        end = self.start + self.context
+        seen = f", with all {self.context:,} in the cache" if self.context > self.scored else ""
+        return f"{self.name}: positions {end - self.scored:,} to {end - 1:,}{seen}"
+
+
+@dataclass(frozen=True)
+class Request:
+    formats: Sequence[str] = ()  # Beside fp8. Empty: bf16 and every packed format.
+    documents: Sequence[Document] = ()  # Empty: the built-in text.
+    tokens: int = 512
+    context: int | None = None  # None: as long as the device, the model and the text allow.
+    lm_head: str | None = None
+    calibration: Path | None = None
+
+    def __post_init__(self) -> None:
+        for format in self.formats:
+            if format not in thrud.formats():
+                raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")
+        if self.lm_head not in (None, "fp8"):
+            raise ValueError(f"the lm_head's format is {self.lm_head!r}, but can only be fp8")
+        if self.tokens < FEWEST_TOKENS:
+            raise ValueError(f"{self.tokens} tokens are too few to score; {FEWEST_TOKENS} will do")
+
+    def passages(
+        self, tokenizer: Any, *, positions: int, usual_context: int, late: bool = True
+    ) -> tuple[list[int], list[Passage]]:
+        """The text's tokens, and the passages that it and the model have room for."""
+        wanted = max(self.tokens, usual_context if self.context is None else self.context)
+        documents = self.documents or [
+            *read_documents(_TEXT / "mixed.txt"),
+            *read_documents(_TEXT / "opticks.txt"),
+        ]
+        token_ids = encode(documents, tokenizer, enough=wanted + 1)
+        if len(token_ids) <= FEWEST_TOKENS:
+            raise ValueError(f"the text has {len(token_ids)} tokens, but needs {FEWEST_TOKENS + 1}")
+        if self.context is not None and self.context > positions:
+            raise ValueError(f"a context of {self.context:,} is past the model's {positions:,}")
+        if self.context is not None and self.context >= len(token_ids):
+            raise ValueError(
+                f"a context of {self.context:,} needs more text than these {len(token_ids):,} "
+                "tokens; give a longer --text, or a shorter --context"
+            )
+        context = min(wanted, positions, len(token_ids) - 1)
+        scored = min(self.tokens, context)
+        passages = [Passage("early", 0, scored, scored)]
+        if late and positions > scored:
+            passages.append(Passage("late", positions - scored, scored, scored))
+        if context > scored:
+            passages.append(Passage("long", 0, context, scored))
+        return token_ids[: context + 1], passages
+
+
+@dataclass(frozen=True)
+class Score:
+    mean_kl: float  # In nats, from the unquantised model.
+    p99_kl: float
+    top1_agreement: float
+    perplexity: float
+    layer_errors: dict[int, float] = field(default_factory=dict)  # Relative L2, of attention.
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    bytes_per_token: int
+    scores: dict[str, Score]  # By passage.
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    engine: str
+    passages: list[Passage]
+    rows: list[Row]
+    notes: list[str]
+
+    def over_fp8(self, row: Row, passage: Passage) -> float:
+        """The row's mean KL as a multiple of stock fp8's."""
+        stock = next(other for other in self.rows if other.name == STOCK_FP8)
+        base = stock.scores[passage.name].mean_kl
+        return row.scores[passage.name].mean_kl / base if base else math.nan
+
+    def to_json(self) -> bytes:
+        content = {"kind": "thrud accuracy", "version": 1} | dataclasses.asdict(self)
+        # JSON has no NaN or infinity, which a format that overflows can give.
+        finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
+        return json.dumps(finite, indent=1).encode() + b"\n"
+
+
+def with_head(name: str) -> str:
+    return f"{name} + fp8 head"
+
+
+def token_bytes(format: str, kv_heads: int, head_dim: int) -> int:
+    """In one layer."""
+    return thrud.page_bytes(format, 16, kv_heads, head_dim) // 16

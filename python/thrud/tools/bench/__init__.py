@@ -1,0 +1,1 @@
+"""Benchmarks. Each is usable without the command line."""

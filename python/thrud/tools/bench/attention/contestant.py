@@ -1,0 +1,107 @@
+"""Thrud's side of the benchmark: its caches, its public call and its plain read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import thrud
+from thrud._core.calls import plain_read
+from thrud.tools.bench.attention.cases import Case
+from thrud.tools.bench.attention.problem import Attend, Problem
+from thrud.tools.bench.attention.suites import Variant
+from thrud.tools.common.clocks import Call
+from thrud.tools.common.paging import Paging
+
+# An engine's page table is as wide as its longest context, whatever the batch holds.
+_TABLE_CONTEXT = 256 << 10
+_CALIBRATION_TOKENS = 512
+
+
+def bytes_read(case: Case, format: str) -> int:
+    _, kv_heads, head_dim = case.heads
+    return case.tokens_read * thrud.page_bytes(format, 16, kv_heads, head_dim) // 16
+
+
+def read_call(copies: Tensor, size: int) -> Call:
+    """A plain read of the first `size` bytes of a copy."""
+    views = copies[:, : size // 16 * 16].unbind()
+    return lambda index: plain_read(views[index % len(views)])
+
+
+class Caches:
+    """Copies of one problem in one format. They last until the arena is next used."""
+
+    def __init__(self, problem: Problem, cases: Sequence[Case], format: str) -> None:
+        self._problem, self._format = problem, format
+        self._dtype = torch.float16 if format == "fp16" else torch.bfloat16
+        page_size, (_, kv_heads, head_dim) = cases[0].page_size, cases[0].heads
+        self._paging = Paging(problem.lengths, page_size, problem.device, _TABLE_CONTEXT)
+        shape = {"page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim}
+        self.copies = problem.arena.copies(
+            len(self._paging.order) * thrud.page_bytes(format, **shape)
+        )
+
+        calibration = None
+        if thrud.is_packed(format) and len(problem.k) > 1:
+            sample = problem.k[:_CALIBRATION_TOKENS]
+            calibration = thrud.Calibration.fit(torch.randn_like(sample), sample)
+        self._caches = [
+            thrud.PagedCache.from_buffer(copy, format=format, calibration=calibration, **shape)
+            for copy in self.copies
+        ]
+        first, slots = self._caches[0], self._paging.slots
+        first.append(problem.k.to(self._dtype), problem.v.to(self._dtype), slots)
+        self.copies[1:] = self.copies[0]
+        held = first.read(slots) if thrud.is_packed(format) else problem.stored(format)
+        problem.expect(cases, format, *held)
+
+    def kernel_name(self, case: Case, variant: Variant) -> str:
+        if len(set(case.rows)) > 1:
+            return ""  # Several may run.
+        return thrud.kernel_name(
+            requests=len(case.rows), q_len=case.rows[0], **self._shape(case, variant)
+        )
+
+    def attend(self, case: Case, variant: Variant) -> Attend:
+        counts = [part.requests for part in case.parts] if variant.apart else [len(case.rows)]
+        steps, first = [], 0
+        for count in counts:
+            steps.append(self._arguments(case, variant, slice(first, first := first + count)))
+        caches, attention = self._caches, thrud.attention
+        return lambda index: [
+            attention(q, caches[index % len(caches)], table, lengths, **options)
+            for q, table, lengths, options in steps
+        ]
+
+    def _arguments(
+        self, case: Case, variant: Variant, requests: slice
+    ) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+        problem, counts = self._problem, case.rows[requests]
+        first_row = sum(case.rows[: requests.start])
+        rows = slice(first_row, first_row + sum(counts))
+        q = problem.q(case)[rows].to(self._dtype)
+        options: dict[str, Any] = {}
+        if len(set(counts)) > 1:
+            options |= {"q_starts": problem.q_starts(case), "max_q_len": max(counts)}
+        if case.window:
+            options["window"] = case.window
+        if variant.batch_invariant:
+            options["batch_invariant"] = True
+        if variant.append:
+            step = problem.newest(case.rows)[rows]
+            k, v = problem.k[step].to(self._dtype), problem.v[step].to(self._dtype)
+            options |= {"k": k, "v": v, "slots": self._paging.slots[step]}
+            # The check, on copy 0, then passes only if the call stores them.
+            self._caches[0].append(torch.zeros_like(k), torch.zeros_like(v), options["slots"])
+        if variant.preallocated:
+            size = thrud.workspace_size(
+                max_requests=len(counts), max_tokens=len(q), **self._shape(case, variant)
+            )
+            options |= {"out": torch.empty_like(q), "workspace": self.copies.new_empty(size)}
+        return q, self._paging.table[requests], problem.seq_lens[requests], options
+
+    def _shape(self, case: Case, variant: Variant) -> dict[str, Any]:
+        where = {"format": self._format, "device": self._problem.device}
+        return case.heads._asdict() | where | {"batch_invariant": variant.batch_invariant}

@@ -1,0 +1,1 @@
+"""What several tools need: models, texts, devices, clocks, results and figures."""

@@ -1,0 +1,1 @@
+"""`thrud serve`. Users import it as `thrud.serve`."""
