@@ -20,7 +20,7 @@ BUILDING := echo "Building Thrud. With CUDA, the first build takes some minutes.
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: demo test test-cpp test-python lint sanitize install install-for-tests venv compiler \
-	googletest release clean
+	release clean
 
 demo: install
 	"$(BIN)/thrud" generate "$$MODEL" "$$PROMPT" --kv fp6
@@ -29,7 +29,7 @@ install: venv
 	@$(BUILDING)
 	$(INSTALL)
 
-install-for-tests: googletest venv
+install-for-tests: venv
 	@$(BUILDING)
 	$(INSTALL) --quiet --group test --config-settings=cmake.define.THRUD_BUILD_TESTS=ON
 
@@ -44,7 +44,7 @@ test-cpp: install-for-tests
 test-python: install-for-tests
 	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile --durations 15
 
-sanitize: googletest venv
+sanitize: venv
 	"$(BIN)/cmake" -S . -B "$(BUILD)/sanitize" -G Ninja -DTHRUD_BUILD_TESTS=ON \
 		-DTHRUD_CUDA_ARCHS=none -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_C_FLAGS="$(SANITIZERS)" -DCMAKE_CXX_FLAGS="$(SANITIZERS)"
@@ -81,11 +81,6 @@ compiler:
 	@printf '#include <span>\n#include <omp.h>\nstd::span<int> x;\n' | \
 		$(CXX) -std=c++20 -fopenmp -fsyntax-only -x c++ - || { \
 		echo "Thrud needs a C++20 compiler with OpenMP. On Debian or Ubuntu: apt install g++" >&2; exit 1; }
-
-googletest: compiler
-	@test -n "$$CMAKE_PREFIX_PATH" || echo '#include <gtest/gtest.h>' | \
-		$(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 || { \
-		echo "The tests need GoogleTest. On Debian or Ubuntu: apt install libgtest-dev" >&2; exit 1; }
 
 clean:
 	rm -rf "$(BUILD)"

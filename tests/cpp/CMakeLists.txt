@@ -1,9 +1,4 @@
-find_package(GTest)
-if(NOT GTest_FOUND)
-  message(FATAL_ERROR "The tests need GoogleTest: install libgtest-dev (Debian, Ubuntu), "
-                      "gtest-devel (Fedora) or gtest (conda-forge).")
-endif()
-
+include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
 add_subdirectory(support)
 
 # Tests of the C interface. Their work is done in the library and in support/, and they compile
