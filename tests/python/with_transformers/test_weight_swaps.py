@@ -88,6 +88,45 @@ def test_a_saved_model_keeps_its_head(tmp_path):
     assert error(loaded.lm_head.weight, original) < 0.05
 
 
+def load_other_weights(model):
+    tied = model.config.tie_word_embeddings
+    model.load_state_dict(model_on(model.device, seed=1, tie_word_embeddings=tied).state_dict())
+
+
+@torch.no_grad()
+def write_to_the_embedding(model):
+    model.get_input_embeddings().weight.neg_()
+
+
+def assign_a_weight(model):
+    model.lm_head.weight = model_on(model.device, seed=1).lm_head.weight
+
+
+CHANGES = {
+    "grown": lambda model: model.resize_token_embeddings(300, mean_resizing=False),
+    "shrunk": lambda model: model.resize_token_embeddings(260),
+    "reloaded": lambda model: model.load_state_dict(model.state_dict()),
+    "loaded": load_other_weights,
+    "written": write_to_the_embedding,
+    "assigned": assign_a_weight,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_the_head_follows_a_model_that_changes_after_enable(device, tied, change):
+    stock = model_on(device, tie_word_embeddings=tied)
+    if change == "shrunk":
+        stock.resize_token_embeddings(280, mean_resizing=False)
+    model = copy.deepcopy(thrud.enable(copy.deepcopy(stock), "bf16", lm_head="fp8"))
+    for each in (stock, model):
+        torch.manual_seed(0)
+        CHANGES[change](each)
+    assert type(model.lm_head) is Fp8Head
+    assert error(logits_of(model), logits_of(stock)) < 0.06
+    assert error(model.state_dict()["lm_head.weight"].T, stock.lm_head.weight.T) < 0.05
+
+
 def test_generation_with_both_swaps(device):
     model = thrud.enable(model_on(device), linear=True, lm_head="fp8")
     assert kinds(model) == {ThrudLinear, Fp8Head}

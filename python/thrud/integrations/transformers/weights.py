@@ -4,6 +4,7 @@ A swapped layer stays the same object and only changes class, so its name, its h
 refers to it remain valid.
 """
 
+import functools
 import statistics
 import warnings
 from contextlib import ExitStack
@@ -31,11 +32,15 @@ class ThrudLinear(nn.Linear):
 
 
 class Fp8Head(nn.Linear):
-    """`weight` is the embedding's if the two are tied, and otherwise empty."""
+    """`weight` is the embedding's if the two are tied, and otherwise empty.
+
+    The fp8 copy follows whatever is loaded into the head, assigned to it or done to a tied weight.
+    """
 
     # Held as integers, which `model.to(dtype)` leaves alone.
     e4m3_bits: torch.Tensor
     scale_bits: torch.Tensor
+    _made_from: tuple[int, ...] = ()  # The `_stamp` of the weight that was last quantised.
 
     @property
     def quantized(self) -> "thrud.Fp8Weight":
@@ -44,17 +49,47 @@ class Fp8Head(nn.Linear):
         )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        logits = thrud.linear(input.detach(), self.quantized, _detached(self.bias), constant=True)
+        stale = not torch.compiler.is_compiling() and self._is_stale()
+        if stale:
+            self._store(self.weight)
+        bias = _detached(self.bias)
+        logits = thrud.linear(input.detach(), self.quantized, bias, constant=not stale)
         return _NoGradient.apply(logits, input) if input.requires_grad else logits
+
+    def decoded(self) -> torch.Tensor:
+        weight = self.weight.new_empty(self.quantized.shape)
+        for first in range(0, len(weight), _ROWS_A_SLICE):
+            rows = slice(first, first + _ROWS_A_SLICE)
+            weight[rows] = self.quantized[rows].dequantize()
+        return weight
+
+    def _is_stale(self) -> bool:
+        return len(self.weight) > 0 and _stamp(self.weight) != self._made_from
+
+    def _store(self, weight: torch.Tensor) -> None:
+        quantized = thrud.quantize_weight(weight.detach())
+        for name, bits in _buffers(quantized).items():
+            old = self.get_buffer(name)
+            if (old.shape, old.device) != (bits.shape, bits.device):
+                self.register_buffer(name, bits, persistent=False)
+                continue
+            with torch.inference_mode():  # The only mode that may change a buffer made in it.
+                old.copy_(bits)  # In place, so that captured graphs see it.
+        self._made_from = _stamp(weight)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        weight = state_dict.get(f"{prefix}weight")
+        if not len(self.weight) and weight is not None and weight.shape == self.quantized.shape:
+            self._store(weight.to(self.weight).contiguous())
+            state_dict[f"{prefix}weight"] = self.weight  # PyTorch gave us a copy of the dict.
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if len(self.weight):
+            self._store(self.weight)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not len(self.weight):  # A saved model must not lose its head.
-            weight = self.weight.new_empty(self.quantized.shape)
-            for first in range(0, len(weight), _ROWS_A_SLICE):
-                rows = slice(first, first + _ROWS_A_SLICE)
-                weight[rows] = self.quantized[rows].dequantize()
-            destination[f"{prefix}weight"] = weight
+            destination[f"{prefix}weight"] = self.decoded()
 
 
 class _NoGradient(torch.autograd.Function):
@@ -75,8 +110,7 @@ def swap(
     """Also undoes what an earlier call swapped and this one does not ask for."""
     head = model.get_output_embeddings()
     if isinstance(head, Fp8Head) and len(head.weight):
-        _set_class(head, nn.Linear, undo)
-        _set_tensors(head, undo, e4m3_bits=None, scale_bits=None)
+        _make_plain(model, head, undo)
     layers = [module for module in model.modules() if _obstacle(module) is None]
     for layer in layers:
         _set_class(layer, ThrudLinear if linear else nn.Linear, undo)
@@ -89,6 +123,41 @@ def swap(
             _warn("the lm_head stays in fp8, since its original weight was freed")
     elif lm_head is not None and (reason := _convert(model, head, tokenizer, undo)):
         _warn(f"the lm_head stays as it is: {reason}")
+
+
+def restore(model: PreTrainedModel) -> None:
+    """Undoes every swap. A head whose original was freed gets its decoded values."""
+    head = model.get_output_embeddings()
+    if isinstance(head, Fp8Head):
+        _make_plain(model, head, ExitStack())
+    for module in model.modules():
+        if type(module) is ThrudLinear:
+            _set_class(module, nn.Linear, ExitStack())
+
+
+def _make_plain(model: PreTrainedModel, head: Fp8Head, undo: ExitStack) -> None:
+    if not len(head.weight):
+        undo.callback(setattr, head, "weight", head.weight)
+        head.weight = nn.Parameter(head.decoded())
+    _set_class(head, nn.Linear, undo)
+    _set_tensors(head, undo, e4m3_bits=None, scale_bits=None)
+    if resize := vars(model).pop("resize_token_embeddings", None):
+        undo.callback(setattr, model, "resize_token_embeddings", resize)
+
+
+def _resize_token_embeddings(model: PreTrainedModel, *args: Any, **kwargs: Any) -> nn.Embedding:
+    """transformers copies the rows of the head's weight, so it needs a plain head meanwhile."""
+    head = model.get_output_embeddings()
+    if not isinstance(head, Fp8Head):  # The user has put another in its place.
+        return type(model).resize_token_embeddings(model, *args, **kwargs)
+    with ExitStack() as undo:
+        _make_plain(model, head, undo)
+        embedding = model.resize_token_embeddings(*args, **kwargs)
+        head = model.get_output_embeddings()
+        _set_tensors(head, undo, **_buffers(thrud.quantize_weight(head.weight.detach())))
+        _make_fp8(model, head, undo)
+        undo.pop_all()
+    return embedding
 
 
 def _obstacle(module: nn.Module | None) -> str | None:
@@ -116,20 +185,36 @@ def _convert(model: PreTrainedModel, head: Any, tokenizer: Any, undo: ExitStack)
     _align(head)
     quantized = thrud.quantize_weight(head.weight)
     with ExitStack() as trial:
-        _set_tensors(
-            head,
-            trial,
-            e4m3_bits=quantized.data.view(torch.uint8),
-            scale_bits=quantized.scale.view(torch.int32),
-        )
+        _set_tensors(head, trial, **_buffers(quantized))
+        head._made_from = _stamp(head.weight)
         if reason := swaps.poor_head(_measure(model, head, tokenizer)):
             return reason
         undo.push(trial.pop_all())
+    _make_fp8(model, head, undo)
+    return None
+
+
+def _make_fp8(model: PreTrainedModel, head: Any, undo: ExitStack) -> None:
+    """For a head that has its buffers."""
     _set_class(head, Fp8Head, undo)
+    head._made_from = _stamp(head.weight)
+    undo.callback(vars(model).pop, "resize_token_embeddings")
+    vars(model)["resize_token_embeddings"] = functools.partial(_resize_token_embeddings, model)
     if not swaps.is_shared(head, [model]):
         undo.callback(setattr, head, "weight", head.weight)
         head.weight = swaps.placeholder(head.weight)
-    return None
+
+
+def _buffers(quantized: "thrud.Fp8Weight") -> dict[str, torch.Tensor]:
+    return {
+        "e4m3_bits": quantized.data.view(torch.uint8),
+        "scale_bits": quantized.scale.view(torch.int32),
+    }
+
+
+def _stamp(weight: torch.Tensor) -> tuple[int, ...]:
+    """Changes when the weight is replaced, resized or written to, unless through `.data`."""
+    return weight.data_ptr(), len(weight), 0 if weight.is_inference() else weight._version
 
 
 def _measure(model: PreTrainedModel, head: nn.Module, tokenizer: Any) -> float:
