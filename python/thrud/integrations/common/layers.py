@@ -1,0 +1,65 @@
+"""Whether Thrud can serve an attention layer: one answer for vLLM, transformers and the tools."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import thrud
+
+
+class Feature(Enum):
+    """What a layer may do that Thrud's kernels do not. A value completes "Thrud cannot serve"."""
+
+    LATENT = "multi-head latent attention"
+    SPARSE = "sparse or compressed attention"
+    ENCODER = "encoder attention"
+    CROSS = "cross-attention"
+    ALIBI = "ALiBi"
+    IMAGE_SPANS = "bidirectional attention over image tokens"
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int | None = None  # Where it differs from head_dim.
+    window: int | None = None  # A token sees this many, itself included.
+    chunk: int | None = None  # A token sees only its own run of this many.
+    shares_cache: bool = False  # It reads an earlier layer's K and V, and stores none.
+    features: frozenset[Feature] = frozenset()
+
+    def on_one_of(self, gpus: int) -> "AttentionLayer":
+        """One GPU's share under tensor parallelism, which repeats KV heads if they are too few."""
+        if gpus < 1 or self.q_heads % gpus or max(self.kv_heads, gpus) % min(self.kv_heads, gpus):
+            heads = f"{self.q_heads} query and {self.kv_heads} KV heads"
+            raise ValueError(f"{heads} cannot be shared among {gpus} GPUs")
+        return replace(self, q_heads=self.q_heads // gpus, kv_heads=max(1, self.kv_heads // gpus))
+
+    def without(self, feature: Feature) -> "AttentionLayer":
+        return replace(self, features=self.features - {feature})
+
+    def token_bytes(self, format: str) -> int:
+        """What a token's K and V take in the layer's cache."""
+        return self.kv_heads * head_bytes(format, self.head_dim)
+
+
+PAGE_UNIT = 16  # A page holds a multiple of this many tokens.
+
+
+def head_bytes(format: str, head_dim: int) -> int:
+    """For one token of one KV head, K and V together."""
+    return thrud.page_bytes(format, PAGE_UNIT, 1, head_dim) // PAGE_UNIT
+
+
+def obstacle(layer: AttentionLayer, format: str) -> str | None:
+    """None if Thrud serves the layer. Otherwise words that complete "Thrud cannot serve"."""
+    for feature in Feature:
+        if feature in layer.features:
+            return feature.value
+    if layer.value_dim not in (None, layer.head_dim):
+        return "K and V heads of different sizes"
+    try:  # The limits on shapes are the C library's.
+        thrud.page_bytes(format, PAGE_UNIT, layer.kv_heads, layer.head_dim)
+    except ValueError as error:
+        return f"head size {layer.head_dim}: {error}"
+    return None
