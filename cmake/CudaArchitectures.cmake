@@ -67,6 +67,12 @@ function(thrud_checked_architecture result given nvcc)
     message(FATAL_ERROR "THRUD_CUDA_ARCHS has ${given}, but nvcc was not found. Put it on PATH, or "
                         "set THRUD_CUDA_ARCHS=none for the CPU alone.")
   endif()
+  set(oldest 12.5) # The first with cudaGetDriverEntryPointByVersion.
+  thrud_output_of(version "${nvcc}" --version)
+  if(version MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS oldest)
+    message(FATAL_ERROR "${nvcc} is from CUDA ${CMAKE_MATCH_1}, but Thrud needs ${oldest} or later. "
+                        "Install a newer CUDA toolkit, or set THRUD_CUDA_ARCHS=none for the CPU alone.")
+  endif()
   thrud_output_of(known "${nvcc}" --list-gpu-code)
   string(REGEX MATCHALL "[0-9]+" known "${known}")
   if(NOT number IN_LIST known)

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
+#include <vector>
 
 #include "core/error.h"
 #include "core/problem.h"
@@ -45,7 +47,11 @@ T* checked_array(T* pointer, bool needed, const char* name) {
 
 const char* dtype_name(Dtype dtype);
 Format checked_format(thrud_format format);
-void check_heads(int kv_heads, int head_dim);
+
+// Without a format, these two take a head that any format serves. A v_head_dim of 0 is head_dim.
+std::vector<int> head_dims(std::optional<Format> format);
+void check_heads(std::optional<Format> format, int kv_heads, int head_dim, int v_head_dim = 0);
+
 void check_group(int q_heads, int kv_heads);
 int64_t page_bytes(Format format, int page_size, int kv_heads, int head_dim);
 

@@ -78,7 +78,7 @@ void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& pro
 AttentionShape checked_attention_shape(const thrud_attention_shape* shape) {
   const thrud_attention_shape given = read_struct(shape, "shape");
   const Format format = checked_format(given.format);
-  check_heads(given.kv_heads, given.head_dim);
+  check_heads(format, given.kv_heads, given.head_dim);
   check_group(given.q_heads, given.kv_heads);
   check_requests(given.max_requests, "max_requests");
   require(given.max_tokens >= 0 && given.max_tokens < (1 << 30) / given.q_heads, "max_tokens is ",

@@ -1,4 +1,7 @@
+#include <set>
+
 #include "api/arguments.h"
+#include "core/instances.h"
 
 namespace thrud::api {
 namespace {
@@ -52,6 +55,16 @@ CacheSide checked_plain_side(const thrud_cache& cache, const SideNames& names, v
   return side;
 }
 
+// "64, 128 or 256".
+std::string alternatives(const std::vector<int>& numbers) {
+  std::string text;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    if (i > 0) text += i + 1 < numbers.size() ? ", " : " or ";
+    text += std::to_string(numbers[i]);
+  }
+  return text;
+}
+
 }  // namespace
 
 Format checked_format(thrud_format format) {
@@ -62,11 +75,26 @@ Format checked_format(thrud_format format) {
   return static_cast<Format>(format);
 }
 
-void check_heads(int kv_heads, int head_dim) {
+std::vector<int> head_dims(std::optional<Format> format) {
+  std::set<int> dims;
+  for (const Instance& instance : kInstances) {
+    if (format.value_or(instance.format) == instance.format) dims.insert(instance.head.key_dim);
+  }
+  return {dims.begin(), dims.end()};
+}
+
+void check_heads(std::optional<Format> format, int kv_heads, int head_dim, int v_head_dim) {
   require(kv_heads > 0 && kv_heads <= kMaxHeads, "kv_heads is ", kv_heads, " but must be 1 to ",
           kMaxHeads);
-  if (head_dim != 64 && head_dim != 128 && head_dim != 256) {
-    fail(Fault::kUnsupported, "head_dim ", head_dim, " is not supported (64, 128 or 256)");
+  const auto* found = std::ranges::find_if(kInstances, [&](const Instance& instance) {
+    return format.value_or(instance.format) == instance.format && instance.head.key_dim == head_dim;
+  });
+  if (found == std::end(kInstances)) {
+    fail(Fault::kUnsupported, "head_dim ", head_dim, " is not supported (",
+         alternatives(head_dims(format)), ")");
+  }
+  if (v_head_dim != 0 && v_head_dim != found->head.value_dim) {
+    fail(Fault::kUnsupported, "v_head_dim ", v_head_dim, " must equal head_dim ", head_dim);
   }
 }
 
@@ -78,7 +106,7 @@ void check_group(int q_heads, int kv_heads) {
 }
 
 int64_t page_bytes(Format format, int page_size, int kv_heads, int head_dim) {
-  check_heads(kv_heads, head_dim);
+  check_heads(format, kv_heads, head_dim);
   require(page_size > 0 && page_size <= kMaxPageSize && page_size % kBlockTokens == 0, "page_size ",
           page_size, " is not a multiple of 16 from 16 to ", kMaxPageSize);
   return int64_t{page_size / kBlockTokens} * kv_heads * block_layout(format, head_dim).bytes();
@@ -113,10 +141,7 @@ Cache checked_cache(const thrud_cache* cache) {
   checked.format = checked_format(given.format);
   const int64_t page = page_bytes(checked.format, given.page_size, given.kv_heads, given.head_dim);
   require(given.num_pages > 0, "cache.num_pages is ", given.num_pages, " but must be positive");
-  if (given.v_head_dim != 0 && given.v_head_dim != given.head_dim) {
-    fail(Fault::kUnsupported, "v_head_dim ", given.v_head_dim, " must equal head_dim ",
-         given.head_dim);
-  }
+  check_heads(checked.format, given.kv_heads, given.head_dim, given.v_head_dim);
   checked.num_pages = given.num_pages;
   checked.page_size = given.page_size;
   checked.page_blocks = given.page_size / kBlockTokens;

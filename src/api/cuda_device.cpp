@@ -1,5 +1,8 @@
+#include <cstdlib>
+
 #include "api/arguments.h"
 #include "api/device.h"
+#include "api/switches.h"
 #include "cuda/cuda.h"
 #include "cuda/linear/linear.h"
 #include "plan/attention_plan.h"
@@ -19,7 +22,8 @@ platform::Platform choose_platform(const cuda::DeviceInfo& info, const char* wan
   if (row == nullptr) {
     std::string names;
     for (const platform::Platform& known : platform::known()) {
-      names.append(names.empty() ? "" : ", ").append(known.name);
+      if (platform::find(known.name) == &known)
+        names.append(names.empty() ? "" : ", ").append(known.name);
     }
     fail(Fault::kInvalid, "platform \"", wanted, "\" is not a known GPU (", names, ")");
   }
@@ -44,12 +48,18 @@ Gpu choose_gpu(const cuda::DeviceInfo& info, const thrud_context& context) {
           info.wgmma};
 }
 
+bool uses_dependent_launch(const cuda::DeviceInfo& info) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is read once.
+  static const bool allowed = allows_dependent_launch(std::getenv(kDependentLaunchVariable));
+  return allowed && info.code_capability >= kHopper;
+}
+
 void check_input_type(const Cache& cache, const Tensor& tensor, const char* name) {
   if (tensor.dtype == Dtype::kFp32) {
     fail(Fault::kUnsupported, name, " has dtype float32, but on CUDA it must be bf16 or fp16");
   }
   const Format own = tensor.dtype == Dtype::kBf16 ? Format::kBf16 : Format::kFp16;
-  if (format_info(cache.format).key_bits == 16 && cache.format != own) {
+  if (format_info(cache.format).sixteen_bit() && cache.format != own) {
     fail(Fault::kUnsupported, name, " has dtype ", dtype_name(tensor.dtype), ", but on CUDA a ",
          format_info(cache.format).name, " cache takes only its own");
   }
@@ -63,8 +73,7 @@ class CudaDevice final : public Device {
       : scope_(context.device_index),
         info_(cuda::device_info(context.device_index)),
         gpu_(choose_gpu(info_, context)),
-        queue_{context.stream, context.device_index, gpu_.sm_count,
-               info_.code_capability >= kHopper},
+        queue_{context.stream, context.device_index, gpu_.sm_count, uses_dependent_launch(info_)},
         workspace_(context.workspace),
         counters_(checked_array(context.counters, false, "counters")) {}
 
@@ -85,10 +94,11 @@ class CudaDevice final : public Device {
   [[nodiscard]] std::string kernel_name(const AttentionShape& shape) const override {
     const Plan plan = plan_attention(gpu_, shape, true, 0);
     const int rows = plan.tile_count > 0 ? plan.tiles[0].schedule.row_tile : kChunkRows;
+    const bool switched_off = info_.code_capability >= kHopper && !queue_.dependent_launch;
     return "cuda sm_" + std::to_string(info_.code_capability) +
            (gpu_.wgmma && rows >= kNarrowestWgmmaTile ? " wgmma, " : " mma.sync, ") +
            format_info(shape.format).name + " d" + std::to_string(shape.head_dim) + ", " +
-           std::to_string(rows) + "-row tiles";
+           std::to_string(rows) + "-row tiles" + (switched_off ? ", no dependent launch" : "");
   }
 
   void attention(const AttentionProblem& problem, int max_q_len) const override {

@@ -8,6 +8,7 @@
 #include "api/device.h"
 #include "api/host_checks.h"
 #include "api/linear_arguments.h"
+#include "core/instances.h"
 #include "cpu/cpu.h"
 #include "plan/platform.h"
 #include "reference/attention.h"
@@ -63,7 +64,7 @@ void check_workspace(const thrud_context& context, int64_t needed) {
 
 thrud_calibration_sums checked_sums(const thrud_calibration_sums* sums) {
   const thrud_calibration_sums given = read_struct(sums, "sums");
-  check_heads(given.kv_heads, given.head_dim);
+  check_heads(std::nullopt, given.kv_heads, given.head_dim);
   checked_array(given.sums, true, "sums.sums");
   require(given.key_count >= 0 && given.query_count >= 0, "sums has a negative count");
   return given;
@@ -88,6 +89,11 @@ int32_t thrud_platform_capability(int32_t platform) {
   return is_platform(platform) ? platform::known()[platform].capability : 0;
 }
 
+const char* thrud_platform_backend(int32_t platform) {
+  return is_platform(platform) ? platform::backend_name(platform::known()[platform].backend)
+                               : nullptr;
+}
+
 thrud_status thrud_check_context(const thrud_context* context) {
   return guarded([&] { open_device(context); });
 }
@@ -100,6 +106,24 @@ const char* thrud_format_name(thrud_format format) {
 
 int32_t thrud_format_is_packed(thrud_format format) {
   return is_format(format) && format_info(static_cast<Format>(format)).packed ? 1 : 0;
+}
+
+int32_t thrud_format_head_dim(thrud_format format, int32_t index) {
+  for (const Instance& instance : kInstances) {
+    if (static_cast<thrud_format>(instance.format) != format || index < 0) continue;
+    if (index-- == 0) return instance.head.key_dim;
+  }
+  return 0;
+}
+
+thrud_status thrud_check_layer(const thrud_layer* layer) {
+  return guarded([&] {
+    const thrud_layer given = read_struct(layer, "layer");
+    const Format format = checked_format(given.format);
+    check_heads(format, given.kv_heads, given.head_dim, given.v_head_dim);
+    if (given.q_heads != 0) check_group(given.q_heads, given.kv_heads);
+    if (given.page_size != 0) page_bytes(format, given.page_size, given.kv_heads, given.head_dim);
+  });
 }
 
 thrud_status thrud_page_bytes(thrud_format format, int32_t page_size, int32_t kv_heads,

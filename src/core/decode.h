@@ -8,27 +8,39 @@
 
 namespace thrud {
 
+// One number of a block's keys or values, before any scale.
+THRUD_SHARED float decode_number(Encoding encoding, const CacheSide& side, const uint8_t* block,
+                                 int token, int channel) {
+  const uint8_t* plain_row = block + token * side.token_stride;
+  switch (encoding) {
+    case Encoding::kBf16:
+      return load_element(plain_row, Dtype::kBf16, channel);
+    case Encoding::kFp16:
+      return load_element(plain_row, Dtype::kFp16, channel);
+    case Encoding::kE4m3:
+      return decode_e4m3(plain_row[channel]);
+    case Encoding::kE2m3:
+      return packed::value_at<packed::E2m3>(block, token, channel);
+    case Encoding::kInt4:
+      return packed::value_at<packed::Int4>(block, token, channel);
+  }
+  return NAN;
+}
+
 // The row as stored, scale applied: a packed row is still transformed.
 template <class Real>
 THRUD_SHARED void decode_stored(const Cache& cache, Part part, TokenPlace at, int head, Real* row) {
   const CacheSide& side = part == Part::kKey ? cache.keys : cache.values;
   const uint8_t* block = side.block(at.page, head, at.block);
-  if (const FormatInfo info = format_info(cache.format); info.packed) {
+  const FormatInfo info = format_info(cache.format);
+  Real scale = side.scale(head);
+  if (info.packed) {
     const uint8_t* scales = cache.keys.block(at.page, head, at.block) +
                             block_layout(cache.format, cache.head_dim).key_bytes;
-    const Real scale = load_element(scales, Dtype::kBf16, 2 * at.token + static_cast<int>(part));
-    for (int c = 0; c < cache.head_dim; ++c) {
-      row[c] = scale * (info.bits(part) == 4 ? packed::value_at<packed::Int4>(block, at.token, c)
-                                             : packed::value_at<packed::E2m3>(block, at.token, c));
-    }
-    return;
+    scale = load_element(scales, Dtype::kBf16, 2 * at.token + static_cast<int>(part));
   }
-  const uint8_t* stored = block + at.token * side.token_stride;
-  const Dtype dtype = cache.format == Format::kBf16 ? Dtype::kBf16 : Dtype::kFp16;
-  const Real scale = side.scale(head);
   for (int c = 0; c < cache.head_dim; ++c) {
-    row[c] = cache.format == Format::kFp8 ? scale * decode_e4m3(stored[c])
-                                          : load_element(stored, dtype, c);
+    row[c] = scale * decode_number(info.encoding(part), side, block, at.token, c);
   }
 }
 

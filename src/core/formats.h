@@ -14,24 +14,53 @@ inline constexpr int kMaxHeadDim = 256;
 // Pages are whole blocks. A block is what one warp copies and what a packed format interleaves.
 inline constexpr int kBlockTokens = 16;
 
+// How one number of a key or a value is stored.
+enum class Encoding : int32_t { kBf16, kFp16, kE4m3, kE2m3, kInt4 };
+
+THRUD_SHARED constexpr int bits_of(Encoding encoding) {
+  switch (encoding) {
+    case Encoding::kBf16:
+    case Encoding::kFp16:
+      return 16;
+    case Encoding::kE4m3:
+      return 8;
+    case Encoding::kE2m3:
+      return 6;
+    case Encoding::kInt4:
+      return 4;
+  }
+  return 0;
+}
+
 struct FormatInfo {
   const char* name;
-  int key_bits;
-  int value_bits;
+  Encoding keys;
+  Encoding values;
   bool packed;  // Blocks in Thrud's own layout, a scale a row, transformed keys.
 
-  [[nodiscard]] THRUD_SHARED constexpr int bits(Part part) const {
-    return part == Part::kKey ? key_bits : value_bits;
+  [[nodiscard]] THRUD_SHARED constexpr Encoding encoding(Part part) const {
+    return part == Part::kKey ? keys : values;
   }
 
-  // Four bits cannot hold a row's few large channels beside the rest, so they are spread out.
-  [[nodiscard]] THRUD_SHARED constexpr bool rotates_values() const { return value_bits == 4; }
+  // Such a cache holds the caller's numbers as they are, and an MMA reads them without unpacking.
+  [[nodiscard]] THRUD_SHARED constexpr bool sixteen_bit() const {
+    return keys == Encoding::kBf16 || keys == Encoding::kFp16;
+  }
+
+  // int4 cannot hold a row's few large channels beside the rest, so they are spread out.
+  [[nodiscard]] THRUD_SHARED constexpr bool rotates_values() const {
+    return values == Encoding::kInt4;
+  }
 };
 
 THRUD_SHARED constexpr FormatInfo format_info(Format format) {
   constexpr FormatInfo kTable[kFormatCount] = {
-      {"bf16", 16, 16, false}, {"fp16", 16, 16, false}, {"fp8", 8, 8, false},
-      {"fp6", 6, 6, true},     {"k6v4", 6, 4, true},    {"int4", 4, 4, true},
+      {"bf16", Encoding::kBf16, Encoding::kBf16, false},
+      {"fp16", Encoding::kFp16, Encoding::kFp16, false},
+      {"fp8", Encoding::kE4m3, Encoding::kE4m3, false},
+      {"fp6", Encoding::kE2m3, Encoding::kE2m3, true},
+      {"k6v4", Encoding::kE2m3, Encoding::kInt4, true},
+      {"int4", Encoding::kInt4, Encoding::kInt4, true},
   };
   return kTable[static_cast<int>(format)];
 }
@@ -49,8 +78,8 @@ struct BlockLayout {
 
 THRUD_SHARED constexpr BlockLayout block_layout(Format format, int head_dim) {
   const FormatInfo info = format_info(format);
-  return {kBlockTokens * head_dim * info.key_bits / 8, info.packed ? kBlockTokens * 4 : 0,
-          kBlockTokens * head_dim * info.value_bits / 8};
+  return {kBlockTokens * head_dim * bits_of(info.keys) / 8, info.packed ? kBlockTokens * 4 : 0,
+          kBlockTokens * head_dim * bits_of(info.values) / 8};
 }
 
 }  // namespace thrud

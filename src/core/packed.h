@@ -74,8 +74,18 @@ struct Int4 {
   THRUD_SHARED static constexpr uint32_t nibble(uint32_t code) { return code & 15; }
 };
 
+template <Encoding kEncoding>
+THRUD_SHARED constexpr auto code_of() {
+  if constexpr (kEncoding == Encoding::kInt4) {
+    return Int4{};
+  } else {
+    static_assert(kEncoding == Encoding::kE2m3, "this encoding has no packed code");
+    return E2m3{};
+  }
+}
+
 template <Format kFormat, Part kPart>
-using CodeOf = std::conditional_t<format_info(kFormat).bits(kPart) == 4, Int4, E2m3>;
+using CodeOf = decltype(code_of<format_info(kFormat).encoding(kPart)>());
 
 // What `code` adds to its word of chunk j / 4.
 template <class Code>

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "cuda/driver.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/arch.cuh"
 
@@ -12,11 +13,23 @@ namespace {
 constexpr int kThreadsWithWgmma = 128;
 __global__ void __launch_bounds__(ptx::kHasWgmma ? kThreadsWithWgmma : ptx::kWarpSize) marker() {}
 
+void refuse_old_driver(cudaError_t status) {
+  if (status != cudaErrorInsufficientDriver && status != cudaErrorCallRequiresNewerDriver &&
+      status != cudaErrorUnsupportedPtxVersion) {
+    return;
+  }
+  int driver = 0;
+  (void)cudaDriverGetVersion(&driver);
+  (void)cudaGetLastError();
+  fail(Fault::kDevice, "no CUDA device can be used: ", driver_remedy(driver, CUDART_VERSION));
+}
+
 DeviceInfo query(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "to describe the GPU");
   cudaFuncAttributes code{};
   const cudaError_t found = cudaFuncGetAttributes(&code, marker);
+  refuse_old_driver(found);
   if (found == cudaErrorNoKernelImageForDevice || found == cudaErrorInvalidDeviceFunction) {
     (void)cudaGetLastError();
     code.ptxVersion = 0;
@@ -35,6 +48,7 @@ DeviceInfo query(int index) {
 int device_count() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
+  refuse_old_driver(status);
   if (status != cudaSuccess) {
     (void)cudaGetLastError();
     fail(Fault::kDevice, "no CUDA device can be used: ", cudaGetErrorString(status));

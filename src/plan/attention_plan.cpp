@@ -4,20 +4,24 @@
 #include <climits>
 
 #include "core/error.h"
+#include "plan/workspace.h"
 
 namespace thrud {
 namespace {
 
-// The long-chunk kernel does not split the context, so it takes only requests that fill most of
-// the GPU by their rows alone.
-constexpr int kChunkRowsPerSm = 90;
-
-// What a batch-invariant request may spread over, for each multiprocessor. Twice that below d256.
+// What a batch-invariant request may spread over, for each multiprocessor. Heads narrower than
+// kWideHeadDim get twice that. Changing any of these changes such a request's bits.
 constexpr int kInvariantPiecesPerSm = 2;
 constexpr int kInvariantRowsPerSm = 64;
+constexpr int kWideHeadDim = 256;
+
+// The build must have the code, and the platform whose tiles are used must ask for it.
+bool has_wide_kernels(const Gpu& gpu) {
+  return gpu.wgmma && gpu.platform.backend == platform::Backend::kWgmma;
+}
 
 platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, int rows) {
-  const int widest = std::min(gpu.platform.widest_tile, gpu.wgmma ? INT_MAX : kWidestMmaSyncTile);
+  const int widest = has_wide_kernels(gpu) ? INT_MAX : kWidestMmaSyncTile;
   // Tiles give the same bits only if they have the same back end.
   const int narrowest = shape.batch_invariant && gpu.wgmma ? kNarrowestWgmmaTile : 0;
   if (rows > widest || rows < narrowest) return {0, 0};
@@ -46,13 +50,13 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
 TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
   const platform::Tuning& tuning = gpu.platform.tuning;
-  const int spread = gpu.sm_count * (shape.head_dim < kMaxHeadDim ? 2 : 1);
+  const int spread = gpu.sm_count * (shape.head_dim < kWideHeadDim ? 2 : 1);
   const Schedule schedule{
       .workers = gpu.sm_count * occupancy.warpgroups,
       .row_tile = tile,
       .min_rows = 1,
       .max_rows = INT_MAX,
-      .lead = static_cast<Cost>(tuning.lead + tile / 24),
+      .lead = static_cast<Cost>(tuning.lead + tile / tuning.rows_per_lead),
       .largest_team = occupancy.warpgroups,
       .max_pieces = std::max(kInvariantPiecesPerSm * spread / shape.kv_heads, 1),
       .max_partial_rows = kInvariantRowsPerSm * spread};
@@ -91,10 +95,11 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
   Plan plan{};
 
   // A batch-invariant request must reach the same kernel whatever the hint.
-  const int chunk_rows = std::max(kChunkRowsPerSm * gpu.sm_count / shape.kv_heads, kChunkRows);
+  const int chunk_rows =
+      std::max(gpu.platform.tuning.chunk_rows_per_sm * gpu.sm_count / shape.kv_heads, kChunkRows);
   const int most_tokens = shape.batch_invariant && !equal_requests ? shape.tokens : guess.longest;
-  if (gpu.wgmma && gpu.platform.widest_tile > kWidestMmaSyncTile && !has_tree &&
-      shape.requests > 0 && most_tokens * group >= chunk_rows) {
+  if (has_wide_kernels(gpu) && !has_tree && shape.requests > 0 &&
+      most_tokens * group >= chunk_rows) {
     plan.chunk_min_rows = chunk_rows;
     if (equal_requests) return plan;
   }
@@ -122,14 +127,12 @@ int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
   int64_t bytes = 0;
   for (const int tile : kRowTiles) {
     if (occupancy_of(gpu, shape, tile).warpgroups == 0) continue;
-    const Schedule schedule = launch_of(gpu, shape, tile).schedule;
-    const int64_t rows = partial_rows(schedule, shape);
-    if (rows > INT_MAX) {
+    const WorkspaceLayout layout = workspace_layout(launch_of(gpu, shape, tile).schedule, shape);
+    if (layout.rows > INT_MAX) {
       fail(Fault::kUnsupported, "a batch-invariant call of ", shape.requests,
            " requests would need over 2^31 rows of workspace");
     }
-    bytes = std::max(bytes,
-                     merge_list_bytes(schedule.workers) + rows * partial_row_bytes(shape.head_dim));
+    bytes = std::max(bytes, layout.bytes);
   }
   return bytes;
 }

@@ -8,28 +8,37 @@ namespace {
 
 constexpr int kKiB = 1024;
 
-constexpr Tuning kTuned{
-    .bytes_in_flight = 48 * kKiB, .overhead_rows = 24, .bytes_for_two = 320, .lead = 4};
+constexpr Tuning kTuned{.bytes_in_flight = 48 * kKiB,
+                        .overhead_rows = 24,
+                        .bytes_for_two = 320,
+                        .lead = 4,
+                        .rows_per_lead = 24,
+                        .chunk_rows_per_sm = 90};
 
 // A board has so few multiprocessors that they limit it, so it takes all the warpgroups that fit.
-constexpr Tuning kBoard{.bytes_in_flight = kTuned.bytes_in_flight,
-                        .overhead_rows = kTuned.overhead_rows,
-                        .bytes_for_two = 1024 * kKiB,
-                        .lead = kTuned.lead};
+constexpr Tuning kBoard = [] {
+  Tuning tuning = kTuned;
+  tuning.bytes_for_two = 1024 * kKiB;
+  return tuning;
+}();
 
+using enum Backend;
+
+// Thor has two rows: CUDA 12 calls it sm_101, and CUDA 13 sm_110.
 // clang-format off
 constexpr std::array kPlatforms{
-    //       name      capability  a block     a multiprocessor  widest tile
-    Platform{"a100",   80,         163 * kKiB, 164 * kKiB,       48, kTuned},
-    Platform{"rtx30",  86,         99 * kKiB,  100 * kKiB,       48, kTuned},
-    Platform{"orin",   87,         163 * kKiB, 164 * kKiB,       48, kBoard},
-    Platform{"ada",    89,         99 * kKiB,  100 * kKiB,       48, kTuned},
-    Platform{"hopper", 90,         227 * kKiB, 228 * kKiB,       64, kTuned},
-    Platform{"b200",   100,        227 * kKiB, 228 * kKiB,       48, kTuned},
-    Platform{"b300",   103,        227 * kKiB, 228 * kKiB,       48, kTuned},
-    Platform{"thor",   110,        227 * kKiB, 228 * kKiB,       48, kBoard},
-    Platform{"rtx50",  120,        99 * kKiB,  100 * kKiB,       48, kTuned},
-    Platform{"spark",  121,        99 * kKiB,  100 * kKiB,       48, kBoard},
+    //       name      capability  a block     a multiprocessor  back end
+    Platform{"a100",   80,         163 * kKiB, 164 * kKiB,       kMmaSync, kTuned},
+    Platform{"rtx30",  86,         99 * kKiB,  100 * kKiB,       kMmaSync, kTuned},
+    Platform{"orin",   87,         163 * kKiB, 164 * kKiB,       kMmaSync, kBoard},
+    Platform{"ada",    89,         99 * kKiB,  100 * kKiB,       kMmaSync, kTuned},
+    Platform{"hopper", 90,         227 * kKiB, 228 * kKiB,       kWgmma,   kTuned},
+    Platform{"b200",   100,        227 * kKiB, 228 * kKiB,       kMmaSync, kTuned},
+    Platform{"thor",   101,        227 * kKiB, 228 * kKiB,       kMmaSync, kBoard},
+    Platform{"b300",   103,        227 * kKiB, 228 * kKiB,       kMmaSync, kTuned},
+    Platform{"thor",   110,        227 * kKiB, 228 * kKiB,       kMmaSync, kBoard},
+    Platform{"rtx50",  120,        99 * kKiB,  100 * kKiB,       kMmaSync, kTuned},
+    Platform{"spark",  121,        99 * kKiB,  100 * kKiB,       kMmaSync, kBoard},
 };
 // clang-format on
 
@@ -47,7 +56,7 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm) {
   for (const Platform& platform : kPlatforms) {
     if (platform.capability == capability) return platform;
   }
-  return {"unlisted", capability, shared_per_block, shared_per_sm, kWidestMmaSyncTile, kTuned};
+  return {"unlisted", capability, shared_per_block, shared_per_sm, kMmaSync, kTuned};
 }
 
 Occupancy occupancy(const Platform& platform, const TileShape& tile, bool batch_invariant) {

@@ -21,15 +21,27 @@ struct Tuning {
   // Others get as many as fit.
   int bytes_for_two;
 
-  int lead;  // Of the narrowest tile: see core/schedule.h. Each 24 more rows add one.
+  int lead;           // Of the narrowest tile: see core/schedule.h.
+  int rows_per_lead;  // Each this many rows of a tile add one to it.
+
+  // The long-chunk kernel does not split the context, so it takes only requests that fill most of
+  // the GPU by their rows alone: this many for each multiprocessor.
+  int chunk_rows_per_sm;
 };
+
+// The matrix instruction of a GPU's widest kernels.
+enum class Backend : int32_t { kMmaSync, kWgmma };
+
+constexpr const char* backend_name(Backend backend) {
+  return backend == Backend::kWgmma ? "wgmma" : "mma.sync";
+}
 
 struct Platform {
   std::string_view name;
   int capability;  // 90 for 9.0.
   int shared_per_block;
   int shared_per_sm;
-  int widest_tile;
+  Backend backend;
   Tuning tuning;
 
   // A block that takes this much shared memory leaves no room for a second. Blocks that start early
@@ -42,7 +54,7 @@ struct Platform {
 
 std::span<const Platform> known();
 
-// Null for an unknown name.
+// The first row with this name, or null.
 const Platform* find(std::string_view name);
 
 // The listed row for this capability, or one derived from the device's own limits.

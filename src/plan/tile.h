@@ -19,9 +19,6 @@ inline constexpr int kWidestMmaSyncTile = 48;
 
 inline constexpr int kQueryPadding = 16;  // Bytes after each 8 channels of all the rows.
 
-// A row of partials is its float32 output and, in a second array, its denominator as two floats.
-THRUD_SHARED constexpr int partial_row_bytes(int head_dim) { return head_dim * 4 + 8; }
-
 struct TileShape {
   Format format;
   int head_dim;
@@ -55,7 +52,7 @@ struct TileShape {
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
     const int outputs = rows * head_dim / kWarpgroupThreads;
-    if (outputs + rows <= (format_info(format).key_bits < 16 ? 64 : 40)) return kMostWarpgroups;
+    if (outputs + rows <= (format_info(format).sixteen_bit() ? 40 : 64)) return kMostWarpgroups;
     return outputs <= 48 ? 3 : 2;
   }
 };
@@ -72,11 +69,6 @@ THRUD_SHARED MergeJob merge_job(const Piece& item, int head_dim, int share, int 
   const int units = item.rows * (head_dim / kMergeUnitChannels);
   const auto each = static_cast<int>(ceil_div<uint32_t>(units, shares));
   return {item, {share * each, lesser((share + 1) * each, units)}};
-}
-
-// The workspace begins with one for each warpgroup.
-THRUD_SHARED constexpr int64_t merge_list_bytes(int workers) {
-  return ceil_div<int64_t>(workers * int64_t{sizeof(MergeJob)}, 256) * 256;
 }
 
 struct TileLaunch {

@@ -25,6 +25,7 @@ set_source_files_properties(${interface_tests} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(
   thrud_tests
   ${interface_tests}
+  units/environment_test.cpp
   units/linear_plan_test.cpp
   units/mask_test.cpp
   units/numbers_test.cpp
@@ -38,6 +39,12 @@ target_link_libraries(thrud_tests PRIVATE thrud_test_support)
 set_target_properties(thrud_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 
 add_test(NAME cpp COMMAND thrud_tests --gtest_brief=1)
+foreach(standard 14 17 20)
+  add_test(NAME header_in_cpp${standard}
+           COMMAND ${CMAKE_CXX_COMPILER} -std=c++${standard} -Wall -Wextra -pedantic -Werror
+                   -fsyntax-only -I${PROJECT_SOURCE_DIR}/include
+                   ${CMAKE_CURRENT_SOURCE_DIR}/strict_header.cpp)
+endforeach()
 add_test(NAME example_cpu COMMAND decode)
 add_test(NAME example_cuda COMMAND decode cuda)
 set_tests_properties(example_cuda PROPERTIES SKIP_RETURN_CODE 77)

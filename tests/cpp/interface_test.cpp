@@ -32,10 +32,53 @@ TEST(Interface, FormatsKeepTheirIdsNamesAndSizes) {
   }
 }
 
+TEST(Interface, ServedHeadDimsAreThoseListed) {
+  for (thrud_format format = 0; format < thrud_format_count(); ++format) {
+    std::vector<int> listed;
+    while (const int dim = thrud_format_head_dim(format, static_cast<int>(listed.size()))) {
+      listed.push_back(dim);
+    }
+    std::vector<int> served;
+    for (int dim = -1; dim <= 1024; ++dim) {
+      const thrud_layer layer{sizeof layer, format, 8, 2, dim};
+      if (thrud_check_layer(&layer) == THRUD_OK) served.push_back(dim);
+    }
+    EXPECT_EQ(listed, (std::vector{64, 128, 256}));
+    EXPECT_EQ(served, listed);
+    EXPECT_EQ(thrud_format_head_dim(format, -1), 0);
+  }
+  EXPECT_EQ(thrud_format_head_dim(thrud_format_count(), 0), 0);
+}
+
+TEST(Interface, UnservedLayerIsToldItsLimit) {
+  const auto check = [](int32_t thrud_layer::* field, int32_t value) {
+    thrud_layer layer{sizeof layer, THRUD_FORMAT_FP6, 8, 2, 128, 128, 32};
+    layer.*field = value;
+    return thrud_check_layer(&layer);
+  };
+  for (const auto optional :
+       {&thrud_layer::q_heads, &thrud_layer::v_head_dim, &thrud_layer::page_size}) {
+    EXPECT_EQ(check(optional, 0), THRUD_OK);
+  }
+  EXPECT_TRUE(refused(check(&thrud_layer::format, 99), "format 99 is not known"));
+  EXPECT_TRUE(refused(check(&thrud_layer::head_dim, 96), "96 is not supported (64, 128 or 256)"));
+  EXPECT_TRUE(refused(check(&thrud_layer::v_head_dim, 64), "v_head_dim 64 must equal"));
+  EXPECT_TRUE(refused(check(&thrud_layer::q_heads, 7), "not a multiple of kv_heads 2"));
+  EXPECT_TRUE(refused(check(&thrud_layer::kv_heads, 0), "kv_heads is 0"));
+  EXPECT_TRUE(refused(check(&thrud_layer::page_size, 24), "page_size 24"));
+  EXPECT_TRUE(refused(thrud_check_layer(nullptr), "layer is null"));
+}
+
 TEST(Interface, PlatformsAreListedByCapability) {
   EXPECT_STREQ(thrud_platform_name(2), "orin");
   EXPECT_EQ(thrud_platform_capability(2), 87);
+  EXPECT_STREQ(thrud_platform_backend(2), "mma.sync");
+  EXPECT_STREQ(thrud_platform_backend(4), "wgmma");
+  for (int row = 1; row < thrud_platform_count(); ++row) {
+    EXPECT_LT(thrud_platform_capability(row - 1), thrud_platform_capability(row));
+  }
   for (const int32_t unknown : {-1, thrud_platform_count()}) {
+    EXPECT_EQ(thrud_platform_backend(unknown), nullptr);
     EXPECT_EQ(thrud_platform_name(unknown), nullptr);
     EXPECT_EQ(thrud_platform_capability(unknown), 0);
   }
@@ -43,6 +86,7 @@ TEST(Interface, PlatformsAreListedByCapability) {
 
 TEST(Interface, StructsKeepTheirSizes) {
   EXPECT_EQ(sizeof(thrud_context), 64);
+  EXPECT_EQ(sizeof(thrud_layer), 32);
   EXPECT_EQ(sizeof(thrud_tensor), 48);
   EXPECT_EQ(sizeof(thrud_cache), 136);
   EXPECT_EQ(sizeof(thrud_attention_args), 152);

@@ -51,8 +51,9 @@ TEST_P(Sanitize, EveryOption) {
 THRUD_TEST_SUITE(Platforms, gpu_targets());
 
 void check_platforms(const Target& target, int sm_count) {
-  for (const char* platform :
-       {"a100", "rtx30", "orin", "ada", "hopper", "b200", "b300", "thor", "rtx50", "spark"}) {
+  ASSERT_GT(thrud_platform_count(), 0);
+  for (int row = 0; row < thrud_platform_count(); ++row) {
+    const char* platform = thrud_platform_name(row);
     const Device forced{THRUD_DEVICE_CUDA, platform, sm_count};
     Random random(hash(std::hash<std::string_view>()(platform), sm_count));
     for (int draw = 0; draw < draws(4); ++draw) {

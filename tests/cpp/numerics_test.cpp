@@ -91,11 +91,22 @@ TEST_P(Numerics, SoftcapBoundsTheLogitsBeforeTheMask) {
   EXPECT_TRUE(tokens_equal(run(call), {high / (2 + high), high / (1 + high)}));
 }
 
+// A 16-bit cache multiplies q as it is. The others first round it, at worst to fp16's 11 bits,
+// which moves a logit by spread x 2^-11 / sqrt(3) in the root mean square. A row feels that most
+// when two tokens share its weight: their logits' errors then move it by 1 / sqrt(2) of that. Few
+// rows are so placed, and three such deviations cover the worst of them: 1.8% at a spread of 30.
+Tolerance tolerance_at_spread(thrud_format format, double spread) {
+  if (format == THRUD_FORMAT_BF16 || format == THRUD_FORMAT_FP16) return {};
+  return {.row = 3 * spread * 0x1p-11 / std::sqrt(3.0 * 2.0)};
+}
+
 TEST_P(Numerics, WideLogitSpread) {
+  constexpr float kSpread = 30;
   for (const int tokens : kStepSizes) {
     Case call = with_requests({{700, tokens}, {300, tokens}, {90, tokens}, {500, tokens}});
-    call.q = noise_times(30);
-    EXPECT_TRUE(matches_reference(device().with_workers(1), call, {0.005, 0.03}));
+    call.q = noise_times(kSpread);
+    EXPECT_TRUE(
+        matches_reference(device().with_workers(1), call, tolerance_at_spread(format(), kSpread)));
   }
 }
 

@@ -12,11 +12,12 @@ def choose(checkout, tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\nprintf '%s\\n' {lines}\n")
         (tmp_path / name).chmod(0o755)
 
-    def choose(*, variable="", option="", gpus=None, nvcc=True):
+    def choose(*, variable="", option="", gpus=None, nvcc="13.0"):
         if gpus:
             stand_in("nvidia-smi", gpus)
         if nvcc:
-            stand_in("nvcc", "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120")
+            codes = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+            stand_in("nvcc", f'"$([ $1 = --version ] && echo release {nvcc}, || echo {codes})"')
         status, output = attempt(
             shutil.which("cmake"),
             f"-DTHRUD_CUDA_ARCHS={option}",
@@ -41,6 +42,8 @@ def choose(checkout, tmp_path):
         ({"variable": "120", "option": "100"}, "architectures 100"),
         ({"variable": '"12.0, SM_80 90a;100f"\r\n'}, "architectures 80;90a;100f;120"),
         ({"variable": "120ptx 120f 80f"}, "architectures 80;120f;120ptx"),
+        ({"variable": "86 80", "nvcc": "12.5"}, "architectures 80;86"),
+        ({"variable": "none", "nvcc": "11.8"}, "the CPU alone"),
         ({"variable": "80@90"}, "architectures 80@90"),
     ],
 )
@@ -67,6 +70,7 @@ def test_gpu_that_cannot_be_served_is_named(choose, settings, warning):
     [
         ({"variable": "hopper"}, '"hopper", which is not an architecture'),
         ({"variable": "80;75"}, "has 75, but Thrud needs 80 or later"),
+        ({"gpus": "9.0", "nvcc": "12.4"}, "from CUDA 12.4, but Thrud needs 12.5 or later"),
         ({"variable": "121"}, "cannot build for sm_121"),
         ({"variable": "90", "nvcc": False}, "nvcc was not found"),
     ],

@@ -93,10 +93,6 @@ uint16_t write_codes(const Row& row, uint8_t* codes) {
   return scale.code;
 }
 
-inline uint16_t write_packed(const Row& row, int bits, uint8_t* codes) {
-  return bits == 4 ? write_codes<packed::Int4>(row, codes) : write_codes<packed::E2m3>(row, codes);
-}
-
 inline void transform_key(const Cache& cache, int head, Row& key) {
   const int64_t first = int64_t{head} * cache.head_dim;
   for (int c = 0; c < key.size; c += kLanes) {
@@ -108,14 +104,29 @@ inline void transform_key(const Cache& cache, int head, Row& key) {
   key.rotate();
 }
 
-inline void write_plain(const Row& row, Format format, const CacheSide& side, TokenPlace at,
-                        int head) {
-  uint8_t* to = side.block(at.page, head, at.block) + at.token * side.token_stride;
-  if (format != Format::kFp8) {
-    return row.write(to, format == Format::kBf16 ? Dtype::kBf16 : Dtype::kFp16);
-  }
+// Returns the row's scale in bf16 if the encoding is a packed one, and otherwise 0.
+inline uint16_t write_row(const Row& row, Encoding encoding, const CacheSide& side, TokenPlace at,
+                          int head) {
+  uint8_t* block = side.block(at.page, head, at.block);
+  uint8_t* plain = block + at.token * side.token_stride;
+  uint8_t* codes = block + int64_t{at.token} * packed::kChunkRowBytes;
   const float scale = side.scale(head);
-  for (int c = 0; c < row.size; ++c) to[c] = encode_e4m3(row.at[c] / scale);
+  switch (encoding) {
+    case Encoding::kBf16:
+      row.write(plain, Dtype::kBf16);
+      break;
+    case Encoding::kFp16:
+      row.write(plain, Dtype::kFp16);
+      break;
+    case Encoding::kE4m3:
+      for (int c = 0; c < row.size; ++c) plain[c] = encode_e4m3(row.at[c] / scale);
+      break;
+    case Encoding::kE2m3:
+      return write_codes<packed::E2m3>(row, codes);
+    case Encoding::kInt4:
+      return write_codes<packed::Int4>(row, codes);
+  }
+  return 0;
 }
 
 inline void append_row(const SlotProblem& problem, int token, int head) {
@@ -124,19 +135,14 @@ inline void append_row(const SlotProblem& problem, int token, int head) {
   Row key(problem.k, token, head);
   Row value(problem.v, token, head);
   const FormatInfo info = format_info(cache.format);
-  if (!info.packed) {
-    write_plain(key, cache.format, cache.keys, at, head);
-    write_plain(value, cache.format, cache.values, at, head);
-    return;
-  }
-  transform_key(cache, head, key);
+  if (info.packed) transform_key(cache, head, key);
   if (info.rotates_values()) value.rotate();
-  const BlockLayout layout = block_layout(cache.format, cache.head_dim);
-  uint8_t* block = cache.keys.block(at.page, head, at.block);
-  uint8_t* codes = block + int64_t{at.token} * packed::kChunkRowBytes;
-  const uint16_t scales[] = {write_packed(key, info.key_bits, codes),
-                             write_packed(value, info.value_bits, codes + layout.values_at())};
-  memcpy(block + layout.key_bytes + at.token * sizeof scales, scales, sizeof scales);
+  const uint16_t scales[] = {write_row(key, info.keys, cache.keys, at, head),
+                             write_row(value, info.values, cache.values, at, head)};
+  if (!info.packed) return;
+  const int scales_at = block_layout(cache.format, cache.head_dim).key_bytes;
+  memcpy(cache.keys.block(at.page, head, at.block) + scales_at + at.token * sizeof scales, scales,
+         sizeof scales);
 }
 
 }  // namespace thrud::cpu::THRUD_SET

@@ -63,7 +63,7 @@ class PlainCodec {
   }
 
  private:
-  static constexpr int kWordChannels = 32 / format_info(kFormat).key_bits;
+  static constexpr int kWordChannels = 32 / bits_of(format_info(kFormat).keys);
   static constexpr int kGroupWords = kPanelSize / kWordChannels;
   static constexpr int64_t kGroupBytes = int64_t{4} * kGroupWords;
   static constexpr uint8_t kZeros[kGroupBytes] = {};

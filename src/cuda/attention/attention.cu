@@ -1,6 +1,8 @@
 // Launches the attention kernels, and the merge that follows a tile kernel.
+#include "core/instances.h"
 #include "cuda/attention/kernels.cuh"
 #include "cuda/launch.cuh"
+#include "plan/workspace.h"
 
 namespace thrud::cuda {
 namespace {
@@ -74,10 +76,10 @@ void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const
 Partials divide_workspace(const AttentionProblem& problem, const Schedule& schedule,
                           void* workspace, int32_t* counters) {
   auto* bytes = static_cast<uint8_t*>(workspace);
-  auto* outputs = reinterpret_cast<float4*>(bytes + merge_list_bytes(schedule.workers));
-  const int64_t quads = partial_rows(schedule, problem.shape()) * (problem.q.dim / 4);
-  return {static_cast<MergeJob*>(workspace), outputs,
-          reinterpret_cast<Denominator*>(outputs + quads),
+  const WorkspaceLayout layout = workspace_layout(schedule, problem.shape());
+  static_assert(sizeof(Denominator) == kDenominatorBytes);
+  return {static_cast<MergeJob*>(workspace), reinterpret_cast<float4*>(bytes + layout.outputs_at),
+          reinterpret_cast<Denominator*>(bytes + layout.denominators_at),
           problem.batch_invariant ? nullptr : counters};
 }
 
@@ -95,13 +97,8 @@ void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* worksp
   const Partials partials = divide_workspace(problem, tile.schedule, workspace, counters);
   kernels_for(problem.cache).tiles(problem, tile, partials, queue);
   if (partials.counters != nullptr || problem.requests == 0) return;
-  if (problem.q.dim == 64) {
-    launch_merge<64>(problem, tile, partials, queue);
-  } else if (problem.q.dim == 128) {
-    launch_merge<128>(problem, tile, partials, queue);
-  } else {
-    launch_merge<256>(problem, tile, partials, queue);
-  }
+  with_instance(problem.cache.format, problem.cache.head_dim,
+                [&]<Format, int kDim>() { launch_merge<kDim>(problem, tile, partials, queue); });
 }
 
 }  // namespace thrud::cuda

@@ -1,6 +1,7 @@
 // Attention waits for these kernels, so they work out all that they can before their own wait.
 #include <cuda_fp8.h>
 
+#include "core/instances.h"
 #include "cuda/cache/packed_row.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -195,33 +196,17 @@ void launch_packed(const Append& append, const Queue& queue) {
   }
 }
 
-template <int kDim>
-void launch_append(const Append& append, const Queue& queue) {
-  switch (append.cache.format) {
-    case Format::kBf16:
-    case Format::kFp16:
-    case Format::kFp8:
-      return launch_rows<append_plain<kDim>>(append, kThreads * kPlainLaneChannels / kDim, queue);
-    case Format::kFp6:
-      return launch_packed<kDim, Format::kFp6>(append, queue);
-    case Format::kK6v4:
-      return launch_packed<kDim, Format::kK6v4>(append, queue);
-    case Format::kInt4:
-      return launch_packed<kDim, Format::kInt4>(append, queue);
-  }
-}
-
 }  // namespace
 
 void append(const SlotProblem& problem, const Queue& queue) {
   const Append append{problem, UINT64_MAX / problem.cache.page_size + 1};
-  if (problem.cache.head_dim == 64) {
-    launch_append<64>(append, queue);
-  } else if (problem.cache.head_dim == 128) {
-    launch_append<128>(append, queue);
-  } else {
-    launch_append<256>(append, queue);
-  }
+  with_instance(problem.cache.format, problem.cache.head_dim, [&]<Format kFormat, int kDim>() {
+    if constexpr (format_info(kFormat).packed) {
+      launch_packed<kDim, kFormat>(append, queue);
+    } else {
+      launch_rows<append_plain<kDim>>(append, kThreads * kPlainLaneChannels / kDim, queue);
+    }
+  });
 }
 
 }  // namespace thrud::cuda

@@ -4,14 +4,16 @@
 
 #include <climits>
 
+#include "core/instances.h"
 #include "plan/attention_plan.h"
+#include "plan/workspace.h"
 #include "support/random.h"
 
 namespace thrud {
 namespace {
 
 Gpu gpu_of(const platform::Platform& platform, int sm_count) {
-  return {platform, sm_count, platform.capability == 90};
+  return {platform, sm_count, platform.backend == platform::Backend::kWgmma};
 }
 
 void check_fit(const platform::Platform& platform, const TileShape& tile) {
@@ -31,12 +33,8 @@ void check_fit(const platform::Platform& platform, const TileShape& tile) {
 
 TEST(Platform, TilesFitInSharedMemory) {
   for (const platform::Platform& platform : platform::known()) {
-    for (int format = 0; format < kFormatCount; ++format) {
-      for (const int head_dim : {64, 128, 256}) {
-        for (const int rows : kRowTiles) {
-          check_fit(platform, {static_cast<Format>(format), head_dim, rows});
-        }
-      }
+    for (const auto& [format, head] : kInstances) {
+      for (const int rows : kRowTiles) check_fit(platform, {format, head.key_dim, rows});
     }
   }
 }
@@ -50,9 +48,18 @@ TEST(Platform, BoardsTakeMoreWarpgroupsThanLargeGpusWithTheSameMemory) {
   EXPECT_GT(warpgroups("spark"), warpgroups("rtx50"));
 }
 
+TEST(Platform, ThorIsTheSameUnderBothOfItsNumbers) {
+  const platform::Platform old = platform::for_device(101, 0, 0);
+  const platform::Platform current = platform::for_device(110, 0, 0);
+  EXPECT_EQ(old.name, "thor");
+  EXPECT_EQ(current.name, "thor");
+  EXPECT_EQ(old.shared_per_block, current.shared_per_block);
+  EXPECT_EQ(old.tuning.bytes_for_two, current.tuning.bytes_for_two);
+}
+
 TEST(Platform, IsFoundByNameOrCapabilityAndOtherwiseDerived) {
   for (const platform::Platform& platform : platform::known()) {
-    EXPECT_EQ(platform::find(platform.name), &platform);
+    EXPECT_EQ(platform::find(platform.name)->name, platform.name);
     EXPECT_EQ(platform::for_device(platform.capability, 0, 0).name, platform.name);
   }
   EXPECT_EQ(platform::find("abacus"), nullptr);
@@ -70,6 +77,17 @@ int launches_that_take(const Plan& plan, int rows) {
   return count;
 }
 
+// The merge jobs, the outputs and the denominators each have room, and all end within the size.
+void check_workspace(const Gpu& gpu, const AttentionShape& shape, const Schedule& schedule) {
+  const WorkspaceLayout layout = workspace_layout(schedule, shape);
+  const int64_t rows = partial_rows(schedule, shape);
+  ASSERT_LE(schedule.workers, THRUD_COUNTER_COUNT);
+  ASSERT_GE(layout.outputs_at, schedule.workers * int64_t{sizeof(MergeJob)});
+  ASSERT_EQ(layout.outputs_at % 16, 0);
+  ASSERT_GE(layout.denominators_at, layout.outputs_at + rows * shape.head_dim * 4);
+  ASSERT_GE(workspace_bytes(gpu, shape), layout.denominators_at + rows * 8);
+}
+
 TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
   for (int draw = 0; draw < 5000; ++draw) {
     SCOPED_TRACE("draw " + std::to_string(draw));
@@ -81,13 +99,9 @@ TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
     const int requests = random.size_up_to(512);
     const bool equal = random.one_in(2);
     const int tokens = equal ? requests * random.size_up_to(300) : random.size_up_to(9000);
-    const AttentionShape shape{static_cast<Format>(random.between(0, kFormatCount - 1)),
-                               kv_heads * group,
-                               kv_heads,
-                               random.pick({64, 128, 256}),
-                               requests,
-                               tokens,
-                               random.one_in(3)};
+    const auto& [format, head] = kInstances[random.between(0, std::size(kInstances) - 1)];
+    const AttentionShape shape{format,   kv_heads * group, kv_heads,        head.key_dim,
+                               requests, tokens,           random.one_in(3)};
     const Plan plan =
         plan_attention(gpu, shape, equal, random.pick({0, random.size_up_to(tokens), INT_MAX}));
     for (int probe = 0; probe < 20; ++probe) {
@@ -95,10 +109,7 @@ TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
       ASSERT_EQ(launches_that_take(plan, rows), 1) << rows << " rows";
     }
     for (int i = 0; i < plan.tile_count; ++i) {
-      const Schedule& schedule = plan.tiles[i].schedule;
-      ASSERT_LE(schedule.workers, THRUD_COUNTER_COUNT);
-      ASSERT_LE(partial_rows(schedule, shape) * partial_row_bytes(shape.head_dim),
-                workspace_bytes(gpu, shape));
+      ASSERT_NO_FATAL_FAILURE(check_workspace(gpu, shape, plan.tiles[i].schedule));
     }
   }
 }
