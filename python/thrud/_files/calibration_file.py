@@ -17,12 +17,14 @@ import safetensors.torch
 from torch import Tensor
 
 import thrud
-from thrud._files.atomic import replace_file
-from thrud._files.identity import BadFileError, Identity, compare
+from thrud._files.identity import Identity, compare
 from thrud._files.mjolnir.kv_scales import KvScales
+from thrud._files.outputs import safetensors_kind, write_output
+from thrud._files.reading import BadFileError, reading, user_path
 
 FORMAT = "thrud.calibration"
 VERSION = 1
+KIND = safetensors_kind(FORMAT)
 VARIABLE = "THRUD_CALIBRATION"
 
 _REMEDY = 'make a new file for this model with "thrud calibrate", or name no calibration file'
@@ -109,20 +111,13 @@ Source = CalibrationFile | KvScales
 
 def open_file(path: str | os.PathLike[str]) -> Source:
     """Opens Thrud's file or Mjolnir's, told apart by content."""
-    path = Path(path).expanduser()
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(1024)
-        # Safetensors begins with a 64-bit length. JSON may begin with a byte order mark.
-        if any(start[4:8]) and start.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
-            return KvScales(path)
+    path = user_path(path)
+    with reading(path, remedy=_REMEDY), path.open("rb") as file:
+        start = file.read(1024)
+    # Safetensors begins with a 64-bit length. JSON may begin with a byte order mark.
+    if any(start[4:8]) and start.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
+        return KvScales(path)
     return CalibrationFile(path)
-
-
-def looks_like_one(path: Path) -> bool:
-    """Whether a file is one of Thrud's, of any version, even if it is damaged."""
-    with path.open("rb") as file:
-        return f'"format":"{FORMAT}"'.encode() in file.read(2**16).replace(b" ", b"")
 
 
 def write(
@@ -145,4 +140,4 @@ def write(
         tensors |= {prefix + name: sums.clone() for name, sums in sketches.items()}
     metadata = {"format": FORMAT, "version": str(VERSION)}
     metadata |= {"model": model.name, "layers": str(model.layers)}
-    replace_file(path, safetensors.torch.save(tensors, metadata))
+    write_output(path, safetensors.torch.save(tensors, metadata), KIND)

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from thrud._files.mjolnir.draft_vocab import is_draft_vocab as is_mjolnirs
+from thrud._files.outputs import json_kind
 
 FORMAT = "thrud.draft_vocab"
 VERSION = 1
+KIND = json_kind(FORMAT)
 DEFAULT_SIZE = 32768
 MAX_BYTES = 64 * 2**20
 

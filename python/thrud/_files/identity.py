@@ -24,10 +24,6 @@ _KEY_WEIGHT = re.compile(
 )
 
 
-class BadFileError(ValueError):
-    """A calibration file that is damaged, or not this model's."""
-
-
 class Identity(NamedTuple):
     name: str
     layers: int  # Decoder layers of every kind.

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import thrud
+from thrud.cli.errors import in_one_line
 
 # Each command's module in this package, whose function has the command's name, and its summary.
 _COMMANDS = {
@@ -82,9 +83,5 @@ def _options(
 
 def main() -> None:
     """Runs the command line. What a user can put right is one line of error, and status 1."""
-    try:
+    with in_one_line():
         build_app(sys.argv[1:])(prog_name="thrud")
-    except ModuleNotFoundError as error:
-        sys.exit(f"thrud: this command needs {error.name}, which is not installed")
-    except (ValueError, OSError, ImportError, MemoryError) as error:
-        sys.exit(f"thrud: {error}")

@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thrud._files.atomic import check_writable, write_atomically
+from thrud._files.outputs import check_output, json_kind, write_output
 from thrud.tools.accuracy.plot import check_drawable, draw
-from thrud.tools.accuracy.report import Progress, Report, Request
+from thrud.tools.accuracy.report import KIND, Progress, Report, Request
 from thrud.tools.common.locate import check_model_exists
 from thrud.tools.common.texts import read_documents
 from thrud.tools.common.vllm.config import is_config
@@ -63,12 +63,9 @@ def accuracy(
     engine = engine.lower()
     _check_engine(engine, model, vllm_flags, device)
     if json_file is not None:
-        check_writable(json_file)
+        check_output(json_file, json_kind(KIND), inputs=[model, text, calibration, plot])
     if plot is not None:
         check_drawable(plot)
-    inputs = [Path(path).resolve() for path in (model, text, calibration) if path]
-    if json_file is not None and json_file.resolve() in inputs:
-        raise ValueError(f"--json would overwrite the input {json_file}")
     request = Request(
         formats=" ".join(kv or ()).lower().replace(",", " ").split(),
         documents=() if text is None else read_documents(text),
@@ -87,7 +84,7 @@ def accuracy(
             report = with_transformers.measure(model, request, device=device, progress=progress)
     _print(report)
     if json_file is not None:
-        write_atomically(json_file, report.to_json())
+        write_output(json_file, report.to_json(), json_kind(KIND))
     if plot is not None:
         draw(report, plot)
 

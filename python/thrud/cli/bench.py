@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from thrud._files.atomic import check_writable
+from thrud._files.outputs import check_output, json_kind
 from thrud.tools.bench.attention import SUITES, Batch, Heads, Options, Results, chart, run
 from thrud.tools.bench.attention.report import failures, heading, tables
 
@@ -83,7 +83,7 @@ def attention(
         platform=platform,
     )
     if json:
-        check_writable(json)
+        check_output(json, json_kind("thrud bench attention"))
 
     def progress(results: Results) -> None:
         if json:

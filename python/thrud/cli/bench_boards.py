@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from thrud._files.atomic import check_writable, write_atomically
+from thrud._files.outputs import check_output, json_kind, write_output
 from thrud.cli.tables import print_table
 
 
@@ -19,7 +19,7 @@ def boards(
     Example: thrud bench boards --json boards.json
     """
     if json_file is not None:
-        check_writable(json_file)
+        check_output(json_file, json_kind("thrud bench boards"))
     import torch
 
     from thrud.tools.bench import boards as tool
@@ -39,4 +39,8 @@ def boards(
     if json_file is not None:
         report = {"kind": "thrud bench boards", "version": 1, "machine": machine}
         report["estimates"] = [dataclasses.asdict(each) for each in estimates]
-        write_atomically(json_file, json.dumps(report, indent=1).encode() + b"\n")
+        write_output(
+            json_file,
+            json.dumps(report, indent=1).encode() + b"\n",
+            json_kind("thrud bench boards"),
+        )

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thrud._files.atomic import check_writable, write_atomically
+from thrud._files.outputs import check_output, json_kind, write_output
 from thrud.tools.bench.serve import Result, compare
 from thrud.tools.common.prompt import read_prompt
 from thrud.tools.common.vllm.setups import is_url
@@ -48,7 +48,9 @@ def serve(
     if flags_start == 0:
         raise ValueError("give a model, a config or a URL before vLLM's flags")
     if json_file is not None:
-        check_writable(json_file)
+        check_output(
+            json_file, json_kind("thrud bench serve"), inputs=[text, *setups[:flags_start]]
+        )
     measuring = compare(
         setups[:flags_start],
         contexts=_numbers("--context", context, least=1),
@@ -120,4 +122,6 @@ def _save(results: Sequence[Result], path: Path, *, local: bool) -> None:
 
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         report["machine"] = describe_machine(device)
-    write_atomically(path, json.dumps(report, indent=1).encode() + b"\n")
+    write_output(
+        path, json.dumps(report, indent=1).encode() + b"\n", json_kind("thrud bench serve")
+    )

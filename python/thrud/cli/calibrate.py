@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from thrud._files.atomic import check_writable
+from thrud._files.outputs import check_output
 from thrud.tools.common.locate import check_model_exists
 from thrud.tools.common.texts import read_documents
 
@@ -35,9 +35,10 @@ def calibrate(
         raise ValueError("give either a model or --config")
     if config is not None and device is not None:
         raise ValueError("with --config, vLLM chooses the device; drop --device")
-    check_writable(out)
-    _check_replaceable(out)
     documents = None if text is None else read_documents(text)
+    from thrud._files import calibration_file  # Takes seconds: it imports torch.
+
+    check_output(out, calibration_file.KIND, inputs=[text, config])
     from thrud.tools import calibrate as tool
     from thrud.tools.common.vllm.setups import from_config
 
@@ -47,12 +48,3 @@ def calibrate(
         check_model_exists(model)
         tool.with_transformers(model, out, documents=documents, device=device)
     print(f"Wrote {out}. To use it, set THRUD_CALIBRATION to that path.")
-
-
-def _check_replaceable(out: Path) -> None:
-    """A slip of the tab key must not cost a model's weights, the text or Mjolnir's scales."""
-    if out.exists():
-        from thrud._files.calibration_file import looks_like_one
-
-        if out.stat().st_size and not looks_like_one(out):
-            raise ValueError(f"{out} is not a calibration file; remove it, or give another --out")

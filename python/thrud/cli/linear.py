@@ -31,13 +31,13 @@ def linear(
 
     Example: thrud bench linear --shapes 4096x4096 --rows 1,8
     """
-    from thrud._files.atomic import check_writable, write_atomically
+    from thrud._files.outputs import check_output, json_kind, write_output
     from thrud.tools.bench.linear import report, session
     from thrud.tools.common.linear_workload import Bench
     from thrud.tools.common.machine import describe_machine
 
     if json:
-        check_writable(json)
+        check_output(json, json_kind("thrud bench linear"))
     bench = Bench(device, dtype, threads)
     measurements = session.run(bench, _items(shapes), _numbers("--rows", rows))
     machine, done = describe_machine(bench.device), []
@@ -46,7 +46,9 @@ def linear(
         print(report.line(measurement), flush=True)
         done.append(measurement)
         if json:
-            write_atomically(json, report.to_json(machine, dtype, done))
+            write_output(
+                json, report.to_json(machine, dtype, done), json_kind("thrud bench linear")
+            )
     print("", *report.summary(done), sep="\n")
 
 

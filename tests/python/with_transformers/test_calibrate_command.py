@@ -158,7 +158,7 @@ def test_bad_options_are_named(folder, tmp_path):
     dull.write_text("hello " * 1000)
     for arguments, reason in [
         ([folder, "--out", out, "--text", dull], "5 distinct tokens"),
-        ([folder, "--out", folder / "model.safetensors"], "is not a calibration file"),
+        ([folder, "--out", folder / "model.safetensors"], "is not a `thrud.calibration` file"),
         ([folder, "--out", tmp_path], "not a regular file"),
         ([folder, "--out", out, "--config", dull], "either a model or --config"),
         (["--out", out, "--config", dull], "dull.txt:1: expected options"),

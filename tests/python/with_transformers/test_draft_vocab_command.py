@@ -83,7 +83,7 @@ def test_the_built_in_prompts_and_the_seed(folder, tmp_path):
 
 def test_mistakes_are_named_and_the_old_file_is_kept(folder, tmp_path):
     out, one, long = (tmp_path / name for name in ("vocab.json", "one", "long"))
-    out.write_text("old")
+    out.write_text(old := '{"format": "thrud.draft_vocab"}')
     one.write_text("w5\nw5\n")
     long.write_text("w5\n" + "w6 " * 300)
     for arguments, message in [
@@ -91,7 +91,8 @@ def test_mistakes_are_named_and_the_old_file_is_kept(folder, tmp_path):
         ([folder, "--config", one], "give either a model"),
         ([folder, "--prompts", one], "needs two different prompts"),
         ([folder, "--prompts", long], "prompt 2 has 301 tokens, but the model has only 256"),
-        ([folder, "--prompts", out], "--out would overwrite"),
+        ([folder, "--prompts", out], "would overwrite"),
+        ([folder, "--out", folder / "model.safetensors"], "is not a `thrud.draft_vocab` file"),
         ([folder, "--out", tmp_path / "no/file"], "not a writable folder"),
         ([tmp_path / "none"], "is not a folder"),
     ]:
@@ -102,4 +103,4 @@ def test_mistakes_are_named_and_the_old_file_is_kept(folder, tmp_path):
         pytest.raises(MemoryError),
     ):
         run(folder, "--out", out)
-    assert out.read_text() == "old"
+    assert out.read_text() == old

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 import thrud
-from thrud._files.identity import BadFileError, Identity
+from thrud._files.identity import Identity
+from thrud._files.reading import BadFileError
 
 FORMATS = ("mjolnir.kv_scales/1", "mjolnir.kv_scales/2")
 MAX_BYTES = 2**27

@@ -13,6 +13,7 @@ from thrud._files.calibration_file import Source
 from thrud._files.calibration_sample import Piece, calibration_sample
 from thrud._files.identity import Identity, sketch
 from thrud._files.own_sample import spread
+from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers.attention import attend, token_rows
 from thrud.integrations.transformers.cache import PagedLayer, Storage
 from thrud.integrations.transformers.layout import PAGE_SIZE
@@ -69,7 +70,7 @@ def sample(
 
 
 def max_positions(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", _DEFAULT_POSITIONS)
+    return model_positions(config) or _DEFAULT_POSITIONS
 
 
 def as_batch(pieces: Sequence[Piece], device: torch.device) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreT
 import thrud
 from thrud import UnsupportedError
 from thrud._files import calibration_file
-from thrud._files.identity import BadFileError
+from thrud._files.reading import BadFileError
 from thrud.integrations.common.swaps import HEAD_FORMATS
 from thrud.integrations.transformers.attention import STORAGE, paged_attention
 from thrud.integrations.transformers.cache import PagedLayer, Storage, adopt

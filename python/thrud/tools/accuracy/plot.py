@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from thrud._files.atomic import check_writable, write_atomically
+from thrud._files.outputs import FIGURE, check_output, write_output
 from thrud.tools.accuracy.report import Report, Row
 
 _FILE_TYPES = ("svg", "png", "pdf")
@@ -20,7 +20,7 @@ def check_drawable(path: Path) -> None:
         raise ValueError(f"{path} must end in one of .{', .'.join(_FILE_TYPES)}")
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError("a plot needs matplotlib: pip install matplotlib")
-    check_writable(path)
+    check_output(path, FIGURE)
 
 
 def draw(report: Report, path: Path) -> None:
@@ -54,7 +54,7 @@ def draw(report: Report, path: Path) -> None:
         file_type = path.suffix.lower().removeprefix(".")
         metadata = {"Date": None} if file_type == "svg" else None
         figure.savefig(image, format=file_type, dpi=150, metadata=metadata)
-    write_atomically(path, image.getvalue())
+    write_output(path, image.getvalue(), FIGURE)
 
 
 def _against_bytes(panel: Any, rows: list[Row], colours: dict[str, str]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import thrud
 from thrud.tools.common.texts import Document, encode, read_documents
 
+KIND = "thrud accuracy"
 UNQUANTISED = "unquantised"
 STOCK_FP8 = "fp8"
 SCALED_FP8 = "fp8, calibrated"
@@ -115,7 +116,7 @@ class Report:
         return row.scores[passage.name].mean_kl / base if base else math.nan
 
     def to_json(self) -> bytes:
-        content = {"kind": "thrud accuracy", "version": 1} | dataclasses.asdict(self)
+        content = {"kind": KIND, "version": 1} | dataclasses.asdict(self)
         # JSON has no NaN or infinity, which a format that overflows can give.
         finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
         return json.dumps(finite, indent=1).encode() + b"\n"

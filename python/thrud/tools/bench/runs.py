@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from thrud._files.atomic import write_atomically
+from thrud._files.outputs import FIGURE, write_output
 from thrud.tools.bench.attention.results import Results
 
 MAX_BYTES = 64 * 2**20
@@ -96,7 +96,7 @@ def draw(runs: Sequence[Run], path: Path) -> None:
         figure.legend(loc="outside upper center", frameon=False, fontsize=8)
         image = io.BytesIO()
         figure.savefig(image, format=file_type, dpi=120)
-    write_atomically(path, image.getvalue())
+    write_output(path, image.getvalue(), FIGURE)
 
 
 def _machine(machine: dict[str, Any]) -> str:

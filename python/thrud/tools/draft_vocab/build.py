@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from thrud._files import draft_vocab_file
-from thrud._files.atomic import check_writable, write_atomically
+from thrud._files.outputs import check_output, write_output
 from thrud.tools.draft_vocab.prompts import read_prompts
 from thrud.tools.draft_vocab.ranking import held_out_coverage, rank
 from thrud.tools.draft_vocab.replies import Sampling, from_transformers, from_vllm
@@ -32,9 +32,7 @@ def build(
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Report:
     """Runs `model` in transformers, or `config`, as `thrud serve` takes it, in vLLM."""
-    check_writable(out)
-    if any(path and path.resolve() == out.resolve() for path in (config, prompts)):
-        raise ValueError(f"--out would overwrite {out}, which is an input")
+    check_output(out, draft_vocab_file.KIND, inputs=[config, prompts])
     documents, sampling = read_prompts(prompts), sampling or Sampling()
     if model is not None and config is None:
         replies = from_transformers(model, documents, sampling, device, progress)
@@ -52,7 +50,6 @@ def build(
     coverage = held_out_coverage(replies.counts_by_prompt, special, vocab_size)
     report = Report(replies.model, len(documents), total.total(), len(total), coverage)
     ranking = rank(total, special, vocab_size)
-    write_atomically(
-        out, draft_vocab_file.encode(ranking, model=report.model, notes=asdict(report))
-    )
+    content = draft_vocab_file.encode(ranking, model=report.model, notes=asdict(report))
+    write_output(out, content, draft_vocab_file.KIND)
     return report

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from thrud.integrations.common.positions import model_positions
 from thrud.tools.common.locate import check_model_exists
 from thrud.tools.common.texts import Chat
 from thrud.tools.draft_vocab.prompts import encode
@@ -48,7 +49,7 @@ def from_transformers(
     place = checkpoint.choose_device(device)
     config = checkpoint.load_config(name).get_text_config(decoder=True)
     tokenizer = checkpoint.load_tokenizer(name)
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = model_positions(config)
     prompts = encode(chats, tokenizer, positions=positions)
     model = checkpoint.load_model(name, place)
 

@@ -9,6 +9,7 @@ import torch
 from transformers import Cache, TextStreamer
 
 import thrud
+from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers import PagedLayer, enable
 from thrud.tools.common.checkpoint import choose_device, load_config, load_model, load_tokenizer
 
@@ -63,7 +64,7 @@ def stream_reply(
     config = load_config(name).get_text_config(decoder=True)
     tokenizer = load_tokenizer(name)
     prompt_ids = _encode(tokenizer, prompt, chat)
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = model_positions(config)
     if positions is not None:
         if len(prompt_ids) >= positions:
             raise ValueError(

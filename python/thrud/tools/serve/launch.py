@@ -4,13 +4,13 @@ import os
 import shutil
 import sys
 import sysconfig
-import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
 import yaml
 
+from thrud._files.outputs import replace_file
 from thrud.integrations.vllm.mjolnir import GENERAL_PLUGINS
 from thrud.tools.common import platforms
 from thrud.tools.common.vllm.config import check_local_model
@@ -56,10 +56,6 @@ def _write_options(plan: Plan, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Readable by its owner alone, as it may hold an API key. ASCII reads alike in any locale.
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            yaml.safe_dump(plan.options, file, sort_keys=False)
-        Path(file.name).replace(path)
+        replace_file(path, yaml.safe_dump(plan.options, sort_keys=False).encode(), mode=0o600)
     except OSError as error:
-        raise OSError(
-            f"cannot write {path} ({error.strerror}): set XDG_CACHE_HOME to a writable folder"
-        ) from None
+        raise OSError(f"{error}; set XDG_CACHE_HOME to a writable folder") from None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from thrud._core import linear_table
-from thrud._files.atomic import check_writable, write_atomically
+from thrud._files.outputs import check_output, json_kind, write_output
 from thrud.tools.common.linear_shapes import Shape
 from thrud.tools.common.linear_workload import Bench, check_rows
 from thrud.tools.tuning.search import Finding, search
@@ -17,7 +17,7 @@ def table_path(bench: Bench, given: Path | None) -> Path:
     if given is None:
         given = linear_table.users_path(bench.device)
         given.parent.mkdir(parents=True, exist_ok=True)
-    check_writable(given)
+    check_output(given, json_kind(linear_table.KIND))
     return given
 
 
@@ -37,7 +37,9 @@ def tune(
             stale = {each.key._replace(residual=True) for each in found}
             entries = {key: plan for key, plan in saved().items() if key not in stale}
             entries |= {each.key: each.plan for each in found}
-            write_atomically(path, linear_table.serialize(entries, bench.device))
+            write_output(
+                path, linear_table.serialize(entries, bench.device), json_kind(linear_table.KIND)
+            )
             linear_table.forget()
             yield from found
 

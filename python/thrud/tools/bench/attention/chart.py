@@ -4,7 +4,7 @@ import io
 import math
 from pathlib import Path
 
-from thrud._files.atomic import write_atomically
+from thrud._files.outputs import FIGURE, write_output
 from thrud.tools.bench.attention.report import Times
 from thrud.tools.bench.attention.results import Results
 
@@ -58,4 +58,4 @@ def draw(results: Results, path: Path) -> None:
     with rc_context({"svg.hashsalt": "thrud"}):
         metadata = {"Date": None} if file_type == "svg" else None
         figure.savefig(image, format=file_type, dpi=150, metadata=metadata)
-    write_atomically(path, image.getvalue())
+    write_output(path, image.getvalue(), FIGURE)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from thrud._files.atomic import write_atomically
+from thrud._files.outputs import json_kind, write_output
 from thrud.tools.bench.attention.cases import Batch, Case, Heads
 from thrud.tools.bench.attention.suites import SUITES
 
@@ -50,7 +50,9 @@ class Results:
     def save(self, path: Path) -> None:
         rows = [vars(row) | {"case": _case_to_json(row.case)} for row in self.measurements]
         document = {"kind": KIND, "version": VERSION} | vars(self) | {"measurements": rows}
-        write_atomically(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
+        write_output(
+            path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n", json_kind(KIND)
+        )
 
     @classmethod
     def load(cls, path: Path) -> Results:
