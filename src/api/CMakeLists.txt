@@ -2,6 +2,7 @@ target_sources(thrud_objects PRIVATE
   attention_arguments.cpp
   cache_arguments.cpp
   cpu_device.cpp
+  expand_arguments.cpp
   host_checks.cpp
   linear_arguments.cpp
   tensor_arguments.cpp

@@ -2,6 +2,7 @@
 #include <string_view>
 
 #include "api/device.h"
+#include "api/expand_arguments.h"
 #include "api/host_checks.h"
 #include "core/error.h"
 #include "cpu/cpu.h"
@@ -55,6 +56,11 @@ class CpuDevice final : public Device {
   void read(const SlotProblem& problem) const override {
     check_slots(problem);
     cpu::read(problem, options_);
+  }
+
+  void expand(const ExpandProblem& problem) const override {
+    check_spans(problem);
+    cpu::expand(problem, options_);
   }
 
   void merge(const MergeProblem& problem) const override { cpu::merge(problem, options_); }

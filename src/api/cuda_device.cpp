@@ -115,6 +115,14 @@ class CudaDevice final : public Device {
   void merge(const MergeProblem& problem) const override { cuda::merge(problem, queue_); }
   void add_sums(const SumsProblem& problem) const override { cuda::add_sums(problem, queue_); }
 
+  void expand(const ExpandProblem& problem) const override {
+    if (problem.k.dtype == Dtype::kFp32) {
+      fail(Fault::kUnsupported, "k has dtype float32, but on CUDA it must be bf16 or fp16");
+    }
+    check_alignment(problem.cache.key_gain, 16, "cache.key_gain");
+    cuda::expand(problem, queue_);
+  }
+
   void plain_read(const void* data, int64_t bytes) const override {
     cuda::plain_read(data, bytes, queue_);
   }

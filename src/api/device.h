@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "core/expand.h"
 #include "core/linear.h"
 #include "core/problem.h"
 #include "thrud/thrud.h"
@@ -27,6 +28,7 @@ class Device {
   virtual void append(const SlotProblem& problem) const = 0;
   virtual void attention(const AttentionProblem& problem, int max_q_len) const = 0;
   virtual void read(const SlotProblem& problem) const = 0;
+  virtual void expand(const ExpandProblem& problem) const = 0;
   virtual void merge(const MergeProblem& problem) const = 0;
   virtual void add_sums(const SumsProblem& problem) const = 0;
   virtual void plain_read(const void* data, int64_t bytes) const = 0;

@@ -6,6 +6,7 @@
 
 #include "api/arguments.h"
 #include "api/device.h"
+#include "api/expand_arguments.h"
 #include "api/host_checks.h"
 #include "api/linear_arguments.h"
 #include "core/instances.h"
@@ -154,6 +155,14 @@ thrud_status thrud_read(const thrud_context* context, const thrud_cache* cache,
     const SlotProblem problem = checked_slot_problem(checked_cache(cache), k, v, slots);
     const auto device = open_device(context);
     if (problem.k.tokens > 0) device->read(problem);
+  });
+}
+
+thrud_status thrud_expand(const thrud_context* context, const thrud_expand_args* args) {
+  return guarded([&] {
+    const ExpandProblem problem = checked_expand(args);
+    const auto device = open_device(context);
+    if (problem.k.tokens > 0) device->expand(problem);
   });
 }
 

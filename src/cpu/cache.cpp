@@ -45,6 +45,17 @@ void read(const SlotProblem& problem, const Options& options) {
   }
 }
 
+void expand(const ExpandProblem& problem, const Options& options) {
+  const Kernels& kernels = kernels_for(options.set);
+#pragma omp parallel for num_threads(options.threads) if (worth_threads(problem.k))
+  for (int token = 0; token < problem.k.tokens; ++token) {
+    const RowSource source = source_of_row(problem, token);
+    for (int head = 0; head < problem.cache.kv_heads; ++head) {
+      kernels.expand_row(problem, source, token, head);
+    }
+  }
+}
+
 void plain_read(const void* data, int64_t bytes, const Options& options) {
   const Kernels& kernels = kernels_for(options.set);
   const auto* start = static_cast<const uint8_t*>(data);

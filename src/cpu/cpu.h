@@ -1,6 +1,7 @@
 // The CPU kernels. The caller has checked every argument, lengths, page ids and slots included.
 #pragma once
 
+#include "core/expand.h"
 #include "core/problem.h"
 
 namespace thrud::cpu {
@@ -27,6 +28,7 @@ void attention(const AttentionProblem& problem, void* workspace, const Options& 
 
 void append(const SlotProblem& problem, const Options& options);
 void read(const SlotProblem& problem, const Options& options);
+void expand(const ExpandProblem& problem, const Options& options);
 void merge(const MergeProblem& problem, const Options& options);
 void add_sums(const SumsProblem& problem, const Options& options);
 void plain_read(const void* data, int64_t bytes, const Options& options);

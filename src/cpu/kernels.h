@@ -13,6 +13,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/decode.h"
 #include "core/merge.h"
 #include "core/packed.h"
 #include "core/rotation.h"
@@ -63,6 +64,7 @@ struct Kernels {
   void (*merge_pieces)(const AttentionProblem& problem, const Piece& first,
                        const Partials& partials);
   void (*append_row)(const SlotProblem& problem, int token, int head);
+  void (*expand_row)(const ExpandProblem& problem, const RowSource& source, int token, int head);
   uint32_t (*read_lines)(const uint8_t* data, int64_t lines);
 };
 

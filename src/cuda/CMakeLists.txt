@@ -28,6 +28,7 @@ target_sources(thrud_objects PRIVATE
   attention/attention.cu
   attention/merge_outputs.cu
   cache/append.cu
+  cache/expand.cu
   cache/read.cu
   cache/sums.cu
   device.cu

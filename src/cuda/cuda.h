@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/expand.h"
 #include "plan/tile.h"
 
 namespace thrud::cuda {
@@ -51,6 +52,7 @@ void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& q
 
 void append(const SlotProblem& problem, const Queue& queue);
 void read(const SlotProblem& problem, const Queue& queue);
+void expand(const ExpandProblem& problem, const Queue& queue);
 void add_sums(const SumsProblem& problem, const Queue& queue);
 void merge(const MergeProblem& problem, const Queue& queue);
 void plain_read(const void* data, int64_t bytes, const Queue& queue);

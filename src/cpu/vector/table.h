@@ -3,6 +3,7 @@
 
 #include "cpu/vector/append.h"
 #include "cpu/vector/attend.h"
+#include "cpu/vector/expand.h"
 #include "cpu/vector/packed_codec.h"
 #include "cpu/vector/plain_codec.h"
 
@@ -44,6 +45,7 @@ inline uint32_t read_lines(const uint8_t* data, int64_t lines) {
   return largest_lane(folded)[0];
 }
 
-inline constexpr Kernels kKernels{kScratchBytes, attend, merge_pieces, append_row, read_lines};
+inline constexpr Kernels kKernels{kScratchBytes, attend,     merge_pieces,
+                                  append_row,    expand_row, read_lines};
 
 }  // namespace thrud::cpu::THRUD_SET
