@@ -3,9 +3,9 @@
 import torch
 
 import thrud
-from thrud._core import linear_calls
-from thrud._core.linear import _tensors_of
+from thrud._core.linear import run_linear
 from thrud._core.linear_table import LinearPlan
+from thrud._core.weights import operands
 
 KINDS = ["plain", "fp8", "nvfp4"]
 DTYPES = [torch.bfloat16, torch.float16]
@@ -48,7 +48,7 @@ def run_kernel(x, weight, bias=None, residual=None, out=None, settings=(0, 0, 0,
         out = x.new_full((len(x), weight.shape[0]), torch.nan)
     flags = options.get("constant", False), options.get("row_invariant", False)
     plan = LinearPlan("tiles", settings)
-    linear_calls.linear(x, *_tensors_of(weight), bias, residual, out, *flags, plan)
+    run_linear(x, out, *operands(weight), bias, residual, *flags, plan=plan)
     return out
 
 

@@ -212,3 +212,24 @@ def test_out_may_not_be_x(m):
 def test_a_chain_must_read_columns_that_exist():
     with pytest.raises(ValueError, match="split is 5"):
         thrud.linear_overlapped(ones(2, 16), ones(12, 16), ones(3, 8), split=5)
+
+
+@pytest.mark.usefixtures("many_rows_in_torch")
+@pytest.mark.parametrize("m", [2, 200])
+@pytest.mark.parametrize(("dtype", "large"), [(torch.bfloat16, 256), (torch.float16, 2048)])
+def test_both_paths_round_once(device, m, dtype, large):
+    """large + 1 is no number of the dtype, so rounding any two of the terms first loses the 1."""
+    x, weight = torch.zeros(2, max(m, 24), 16, dtype=dtype, device=device)
+    x, weight = x[:m], weight[:24]
+    x[:, :2] = 1
+
+    def result(product, **terms):
+        weight[:, :2] = weight.new_tensor(product)
+        shapes = {"bias": (24,), "residual": (m, 24)}
+        added = {name: x.new_full(shapes[name], value) for name, value in terms.items()}
+        return thrud.linear(x, weight, **added).unique().tolist()
+
+    assert result([-large, 0], bias=1, residual=large) == [1]
+    assert result([large, 1], bias=-large, residual=0) == [1]
+    assert result([large, 1], bias=-large) == [1]
+    assert result([large, 1], residual=-large) == [1]

@@ -5,7 +5,7 @@ import torch
 from linear_harness import KINDS, assert_product, make_weight, run_kernel
 
 import thrud
-from thrud._core import linear_calls
+from thrud._core import linear as linear_module
 
 
 def replayed(step):
@@ -94,10 +94,10 @@ def test_compiled_code_chooses_its_kernel_as_it_runs(device, monkeypatch):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    run_in_torch = linear_calls._run_in_torch
+    run_in_torch = linear_module.run_in_torch
     monkeypatch.setattr(
-        linear_calls,
-        "_run_in_torch",
+        linear_module,
+        "run_in_torch",
         lambda x, *rest: [in_torch.append(len(x)), run_in_torch(x, *rest)][1],
     )
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)

@@ -10,7 +10,8 @@ import torch
 from linear_harness import assert_product, make_weight
 
 import thrud
-from thrud._core import linear_calls, linear_table
+from thrud._core import linear as linear_module
+from thrud._core import linear_table
 from thrud._core.linear_table import LinearPlan
 from thrud.cli import main
 from thrud.tools.bench.linear import report
@@ -104,9 +105,9 @@ def test_the_heuristic_keeps_all_16_bit_rows_with_avx2(monkeypatch):
 def test_a_call_follows_the_table_unless_it_is_row_invariant(monkeypatch):
     install(table(entry(2, "torch")))
     weight, values = make_weight("plain", 24, 16, torch.bfloat16, "cpu")
-    in_torch, run = [], linear_calls._run_in_torch
+    in_torch, run = [], linear_module.run_in_torch
     monkeypatch.setattr(
-        linear_calls, "_run_in_torch", lambda x, *rest: (in_torch.append(len(x)), run(x, *rest))
+        linear_module, "run_in_torch", lambda x, *rest: (in_torch.append(len(x)), run(x, *rest))
     )
     for m, invariant in (1, True), (2, False), (3, False):
         x = torch.randn(m, 16).bfloat16()

@@ -8,60 +8,90 @@ from pathlib import Path
 
 import pytest
 
+import thrud
 from thrud._core import native
 from thrud._core.native import library, structs
+from thrud._core.native.library import FUNCTIONS
 
 HEADER = Path(__file__).parents[2] / "include/thrud/thrud.h"
 SOURCE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
-C_TYPES = {
-    "uint32_t": ctypes.c_uint32,
-    "int64_t": ctypes.c_int64,
-    "float": ctypes.c_float,
-}
+CONSTANTS = {name: int(value) for name, value in re.findall(r"THRUD_(\w+) = (\d+)", SOURCE)}
 
 
-def ctype_of(declaration):
-    return (
-        ctypes.c_void_p
-        if "*" in declaration
-        else C_TYPES.get(declaration.split()[0], ctypes.c_int32)
-    )
+def kind_of(declaration):
+    kinds = {"uint32_t": "u32", "int64_t": "i64", "float": "f32"}
+    return "ptr" if "*" in declaration else kinds.get(declaration.split()[0], "i32")
 
 
 def header_structs():
     for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", SOURCE, flags=re.DOTALL):
-        mirror = getattr(structs, name.removeprefix("thrud_").title().replace("_", ""))
-        yield name, mirror, [field.strip() for field in body.split(";")[:-1]]
+        made = getattr(structs, name.removeprefix("thrud_").title().replace("_", ""))()
+        yield name, made, [field.strip() for field in body.split(";")[:-1]]
 
 
 def test_structs_have_the_headers_fields():
     found = list(header_structs())
-    assert len(found) == 10
-    for _, mirror, fields in found:
-        assert mirror._fields_ == [(field.split()[-1], ctype_of(field)) for field in fields]
-        assert structs.Record(mirror).fill.__self__.size == ctypes.sizeof(mirror)
+    assert len(found) == SOURCE.count("uint32_t struct_size")
+    for _, made, fields in found:
+        assert made._fields_ == [(f.split()[-1], structs.TYPES[kind_of(f)]) for f in fields]
+        assert made.struct_size == ctypes.sizeof(made)
+
+
+def test_a_misspelt_field_is_an_error():
+    with pytest.raises(AttributeError, match="softcaps"):
+        structs.AttentionArgs(softcaps=1)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_offsets_and_constants_are_the_compilers():
-    facts = [
-        f"THRUD_{name} == {getattr(native, name)}"
-        for name in dir(native)
-        if name.startswith(("DEVICE_", "DTYPE_"))
-    ]
-    for name, mirror, _ in header_structs():
-        facts.append(f"sizeof({name}) == {ctypes.sizeof(mirror)}")
-        for field, _ in mirror._fields_:
-            facts.append(f"offsetof({name}, {field}) == {getattr(mirror, field).offset}")
+def test_offsets_are_the_compilers():
+    facts = []
+    for name, made, _ in header_structs():
+        facts.append(f"sizeof({name}) == {made.struct_size}")
+        for field, _ in made._fields_:
+            facts.append(f"offsetof({name}, {field}) == {getattr(type(made), field).offset}")
     program = "#include <stddef.h>\n" + "".join(f'_Static_assert({f}, "{f}");\n' for f in facts)
     command = ["cc", "-fsyntax-only", "-include", HEADER, "-xc", "-"]
     result = subprocess.run(command, input=program, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
-def test_functions_have_the_headers_arguments():
-    declared = {
-        name: [ctype_of(argument) for argument in arguments.split(",") if argument != "void"]
-        for name, arguments in re.findall(r"THRUD_API [\w *]+ (thrud_\w+)\((.*?)\);", SOURCE, re.S)
+def ids(prefix):
+    named = (name for name in CONSTANTS if name.startswith(prefix))
+    return {name.removeprefix(prefix).lower(): CONSTANTS[name] for name in named}
+
+
+def test_constants_are_the_headers():
+    numbers = {name: value for name, value in vars(native).items() if isinstance(value, int)}
+    assert len(numbers) >= 6
+    assert numbers.items() <= CONSTANTS.items()
+    assert ids("WEIGHT_") == native.WEIGHT_FORMATS
+    assert ids("FORMAT_") == {name: index for index, name in enumerate(thrud.formats())}
+
+
+def test_each_status_raises_its_documented_error():
+    errors = {
+        "INVALID_ARGUMENT": ValueError,
+        "UNSUPPORTED": thrud.UnsupportedError,
+        "WORKSPACE_TOO_SMALL": ValueError,
+        "DEVICE_ERROR": RuntimeError,
+        "INTERNAL_ERROR": RuntimeError,
     }
-    assert {name: getattr(library(), name).argtypes for name in declared} == declared
+    statuses = re.search(r"thrud_status;\s*enum \{(.*?)\}", SOURCE, re.S)[1]
+    assert re.findall(r"THRUD_(\w+)", statuses) == ["OK", *errors]
+    on_status = library().thrud_attention.restype
+    on_status(CONSTANTS["OK"])
+    for name, error in errors.items():
+        with pytest.raises(error) as raised:
+            on_status(CONSTANTS[name])
+        assert raised.type is error
+
+
+def test_functions_have_the_headers_results_and_arguments():
+    results = {"thrud_status": "status", "const char*": "str"}
+    declared = {}
+    for result, name, arguments in re.findall(
+        r"THRUD_API ([\w *]+) (thrud_\w+)\((.*?)\);", SOURCE, re.S
+    ):
+        kinds = [kind_of(argument) for argument in arguments.split(",") if argument != "void"]
+        declared[name] = " ".join([results.get(result, kind_of(result)), *kinds])
+    assert declared == FUNCTIONS

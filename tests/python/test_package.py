@@ -155,7 +155,7 @@ def test_imports_point_one_way():
         ("tools.verify.scene", "serve"),
         ("tools.verify.scene", "_core.native"),
         ("integrations.vllm.layer", "integrations.transformers.cache"),
-        ("integrations.vllm.layer", "_core.calls"),
+        ("integrations.vllm.layer", "_core.pages"),
         ("cli.serve", "utilities.paths"),
     ],
 )

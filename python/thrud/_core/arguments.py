@@ -5,28 +5,28 @@ Every eager call passes through here, so the checks are ordered for the case tha
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterator
+from ctypes import addressof
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from thrud._core.native import (
-    CONTEXT_SIZE,
-    DEVICE_CPU,
-    DEVICE_CUDA,
-    DTYPE_BF16,
-    DTYPE_FP16,
-    DTYPE_FP32,
-    INT32_MAX,
-    TENSOR_SIZE,
-    Fields,
-)
+from thrud._core import native
+from thrud._core.native import Struct, structs
+from thrud._core.scalars import INT32_MAX
 
 if torch.__version__ < "2.11.0.dev0":
     raise ImportError(f"Thrud needs torch 2.11 or later, and this is {torch.__version__}")
 
-_DTYPES = {torch.bfloat16: DTYPE_BF16, torch.float16: DTYPE_FP16, torch.float32: DTYPE_FP32}
+DTYPES = {
+    torch.bfloat16: native.DTYPE_BF16,
+    torch.float16: native.DTYPE_FP16,
+    torch.float32: native.DTYPE_FP32,
+}
+
+_LARGEST_STORAGE = 1 << 40
 
 _forced = (0, 0)  # The platform and sm_count of every context.
 _platform_names: dict[str, ctypes.Array[ctypes.c_char]] = {}  # Never freed: addresses are keys.
@@ -47,12 +47,62 @@ def forced_platform(platform: str | None, sm_count: int = 0) -> Iterator[None]:
         _forced = previous
 
 
-def sizing_context(device: torch.device) -> Fields:
+# Filling a struct takes three times as long as finding it again, and torch's allocator hands out
+# the same addresses step after step. So contexts and tensors are remembered, and never changed.
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+@_remembered
+def _context(
+    index: int | None, threads_or_stream: int, workspace: int, size: int, forced: tuple[int, int]
+) -> bytes:
+    context = structs.Context(workspace=workspace, workspace_bytes=size)
+    context.platform, context.sm_count = forced
+    if index is None:
+        context.device_type, context.threads = native.DEVICE_CPU, threads_or_stream
+    else:
+        context.device_type, context.device_index = native.DEVICE_CUDA, index
+        context.stream = threads_or_stream
+    return bytes(context)
+
+
+def context(device: torch.device, workspace: int = 0, size: int = 0) -> bytes:
+    """A thrud_context for torch's current stream, or its thread count."""
+    index = device.index
+    # torch's own generated code asks for the stream so: current_stream() takes microseconds.
+    on = torch.get_num_threads() if index is None else torch._C._cuda_getCurrentRawStream(index)
+    return _context(index, on, workspace, size, _forced)
+
+
+def sizing_context(device: torch.device) -> bytes:
     """A context with only the fields that a workspace's size depends on."""
     index = device.index
-    if index is None:
-        return CONTEXT_SIZE, DEVICE_CPU, 0, torch.get_num_threads(), 0, 0, 0, 0, *_forced
-    return CONTEXT_SIZE, DEVICE_CUDA, index, 0, 0, 0, 0, 0, *_forced
+    return _context(index, torch.get_num_threads() if index is None else 0, 0, 0, _forced)
+
+
+@_remembered
+def _rows(
+    name: str, data: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]
+) -> Struct | None:
+    """A thrud_tensor. None if rows share memory, since to C a stride of 0 means contiguous."""
+    if len(shape) != 3:
+        raise ValueError(f"{name} has shape {list(shape)}, not [tokens, heads, head_dim]")
+    if dtype not in DTYPES:
+        raise ValueError(f"{name} has dtype {dtype}, not bfloat16, float16 or float32")
+    (tokens, heads, dim), (token_stride, head_stride, last_stride) = shape, strides
+    if heads > INT32_MAX or dim > INT32_MAX:
+        raise ValueError(f"{name} has shape {list(shape)}, which is too large")
+    rows = structs.Tensor(dtype=DTYPES[dtype], data=data, tokens=tokens, heads=heads, dim=dim)
+    if 0 in shape:
+        return rows
+    if last_stride != 1 and dim > 1:
+        raise ValueError(f"{name}'s last axis must be contiguous, but has stride {last_stride}")
+    if (token_stride == 0 and tokens > 1) or (head_stride == 0 and heads > 1):
+        return None
+    # torch leaves any number in the stride of an axis of length 1.
+    rows.token_stride = token_stride if tokens > 1 else 0
+    rows.head_stride = head_stride if heads > 1 else 0
+    return rows
 
 
 def require_tensor(name: str, value: object) -> None:
@@ -60,55 +110,38 @@ def require_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-class Arguments:
-    """The arguments of one call. It keeps alive any copies that had to be made."""
+def address_of(name: str, tensor: Tensor) -> int:
+    """Refuses a tensor whose storage was freed, as offloading does. C would read near address 0."""
+    address = tensor.data_ptr()
+    # Such a tensor's address is only its offset, so a higher address needs no second look.
+    if address < _LARGEST_STORAGE and not tensor.untyped_storage().data_ptr() and tensor.numel():
+        raise ValueError(f"{name} has shape {list(tensor.shape)} but no memory: was it freed?")
+    return address
 
-    __slots__ = ("_copies", "_device", "_owner")
+
+class Arguments:
+    """The arguments of one call, as addresses. It keeps alive the structs and copies there."""
+
+    __slots__ = ("_device", "_kept", "_owner")
 
     def __init__(self, device: torch.device, owner: str = "the cache") -> None:
         self._device = device
         self._owner = owner
-        self._copies: tuple[Tensor, ...] = ()
+        self._kept: list[Struct | Tensor] = []
 
-    def context(self, workspace: int = 0, size: int = 0) -> Fields:
-        """torch's current stream, or its thread count."""
-        index = self._device.index
-        if index is None:
-            threads = torch.get_num_threads()
-            return CONTEXT_SIZE, DEVICE_CPU, 0, threads, 0, workspace, size, 0, *_forced
-        # What torch's own generated code calls; torch.cuda.current_stream() takes microseconds.
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        return CONTEXT_SIZE, DEVICE_CUDA, index, 0, stream, workspace, size, 0, *_forced
-
-    def rows(self, name: str, tensor: Tensor, written: bool = False) -> Fields:
-        """A [tokens, heads, dim] tensor."""
+    def rows(self, name: str, tensor: Tensor, written: bool = False) -> int:
+        """A thrud_tensor for [tokens, heads, dim]."""
         if not isinstance(tensor, Tensor) or tensor.device != self._device:
             self._refuse_place(name, tensor)
-        try:
-            tokens, heads, dim = tensor.shape
-            dtype = _DTYPES[tensor.dtype]
-        except ValueError:
-            shape = list(tensor.shape)
-            raise ValueError(f"{name} has shape {shape}, not [tokens, heads, head_dim]") from None
-        except KeyError:
-            raise ValueError(
-                f"{name} has dtype {tensor.dtype}, not bfloat16, float16 or float32"
-            ) from None
-        if heads > INT32_MAX or dim > INT32_MAX:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}, which is too large")
-        if tensor.is_contiguous():  # To C, a stride of 0 means contiguous.
-            return TENSOR_SIZE, dtype, tensor.data_ptr(), tokens, heads, dim, 0, 0
-
-        token_stride, head_stride, last_stride = tensor.stride()
-        if last_stride != 1:
-            raise ValueError(f"{name}'s last axis must be contiguous, but has stride {last_stride}")
-        if (token_stride == 0 and tokens > 1) or (head_stride == 0 and heads > 1):
+        if (data := tensor.data_ptr()) < _LARGEST_STORAGE:
+            address_of(name, tensor)
+        rows = _rows(name, data, tensor.dtype, tensor.shape, tensor.stride())
+        if rows is None:
             if written:
                 raise ValueError(f"{name} is an expanded tensor, whose rows share memory")
             return self.rows(name, self._copy(tensor))
-        # torch leaves any number in the stride of an axis of length 1.
-        strides = token_stride if tokens > 1 else 0, head_stride if heads > 1 else 0
-        return TENSOR_SIZE, dtype, tensor.data_ptr(), tokens, heads, dim, *strides
+        self._kept.append(rows)
+        return addressof(rows)
 
     def array(
         self, name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], axes: str
@@ -120,7 +153,9 @@ class Arguments:
             raise ValueError(f"{name} has dtype {tensor.dtype}, not {dtype}")
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, not [{axes}] = {list(shape)}")
-        return (tensor if tensor.is_contiguous() else self._copy(tensor)).data_ptr()
+        if (address := tensor.data_ptr()) < _LARGEST_STORAGE:
+            address_of(name, tensor)
+        return address if tensor.is_contiguous() else self._copy(tensor).data_ptr()
 
     def page_table(self, table: Tensor) -> tuple[int, int, int, int]:
         """Its requests, address, row stride and width."""
@@ -135,12 +170,13 @@ class Arguments:
             raise ValueError(f"page_table has shape {shape}, not [requests, max_pages]") from None
         if requests > INT32_MAX or width > INT32_MAX:
             raise ValueError(f"page_table has shape {list(table.shape)}, which is too large")
+        address = address_of("page_table", table)
         if table.is_contiguous():
-            return requests, table.data_ptr(), 0, width
+            return requests, address, 0, width
         row_stride, last_stride = table.stride()
         if last_stride != 1 or row_stride < width:
             return requests, self._copy(table).data_ptr(), 0, width
-        return requests, table.data_ptr(), row_stride, width
+        return requests, address, row_stride, width
 
     def scratch(self, name: str, tensor: Tensor) -> tuple[int, int]:
         """The address and bytes of a contiguous tensor of any type."""
@@ -148,11 +184,10 @@ class Arguments:
             self._refuse_place(name, tensor)
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
-        return tensor.data_ptr(), tensor.nbytes
+        return address_of(name, tensor), tensor.nbytes
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        copy = tensor.contiguous()
-        self._copies += (copy,)
+        self._kept.append(copy := tensor.contiguous())
         return copy
 
     def _refuse_place(self, name: str, tensor: Tensor) -> NoReturn:

@@ -1,17 +1,22 @@
 """Attention over a paged cache. docs/attention.md defines the result exactly."""
 
 import functools
+from ctypes import addressof
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from thrud._core import calls, operators
-from thrud._core.arguments import require_tensor
-from thrud._core.cache import PagedCache
-from thrud._core.device import check_device
-from thrud._core.pages import Pages
+from thrud._core import operators
+from thrud._core.arguments import Arguments, address_of, context, require_tensor, sizing_context
+from thrud._core.cache import PagedCache, describe_new_tokens
+from thrud._core.device import check_device, workspace_bytes
+from thrud._core.native import library, structs
+from thrud._core.operators import is_traced, prepare_out
+from thrud._core.pages import Pages, cache_struct
+from thrud._core.scalars import INT32_MAX, flag, integer, real
+
+_FLOAT32_TINY, _FLOAT32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 _check_device_once = functools.cache(check_device)
 
@@ -88,16 +93,129 @@ def attention(  # type: ignore[misc]
         _refuse_types(q, cache)
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
-    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-    options = scale, *_causality(causal), window, softcap, sinks, tree_mask, bool(batch_invariant)
-    arguments = q, page_table, seq_lens, q_starts, max_q_len, k, v, slots, *options
-    if is_compiling():
-        operator = operators.attention if k is None else operators.append_and_attend
-        with torch.no_grad():
-            operator(*cache._pages.operands, *arguments, out, lse, workspace)
     else:
-        calls.attention(cache._pages, *arguments, out, lse, workspace)
+        prepare_out(out)
+    lse = None
+    if return_lse is not False and flag("return_lse", return_lse):
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    causal_flags = None
+    if causal is not True:
+        causal, causal_flags = _causality(causal)
+    if batch_invariant is not False:
+        batch_invariant = flag("batch_invariant", batch_invariant)
+    run = _attend
+    if is_traced():
+        run = _attend_operator if k is None else _append_and_attend_operator
+    # fmt: off
+    run(
+        cache._pages, q, page_table, seq_lens, out, k, v, slots, q_starts, scale, workspace, lse,
+        max_q_len, causal, causal_flags, window, softcap, sinks, tree_mask, batch_invariant,
+    )
+    # fmt: on
     return out if lse is None else (out, lse)
+
+
+def _attend(
+    pages: Pages,
+    q: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    out: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    slots: Tensor | None = None,
+    q_starts: Tensor | None = None,
+    scale: float | None = None,
+    workspace: Tensor | None = None,
+    lse: Tensor | None = None,
+    max_q_len: int | None = None,
+    causal: bool = True,
+    causal_flags: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    batch_invariant: bool = False,
+    *,
+    reference: bool = False,
+) -> None:
+    """With `reference`, everything is on the CPU, and `out` and `lse` are contiguous float64."""
+    device, cache = pages[0].device, cache_struct(pages)
+    call = Arguments(device)
+    queries = call.rows("q", q)
+    requests, table, table_stride, max_pages = call.page_table(page_table)
+    args = structs.AttentionArgs(
+        requests=requests,
+        cache=addressof(cache),
+        q=queries,
+        page_table=table,
+        page_table_stride=table_stride,
+        max_pages=max_pages,
+        seq_lens=call.array("seq_lens", seq_lens, torch.int32, (requests,), "requests"),
+    )
+    if k is not None and v is not None and slots is not None:
+        args.k, args.v, args.slots = describe_new_tokens(call, pages, k, v, slots)
+    elif k is not None or v is not None or slots is not None:
+        raise ValueError("k, v and slots go together: give all three to append, or none")
+
+    if q_starts is not None:
+        shape = (requests + 1,)
+        args.q_starts = call.array("q_starts", q_starts, torch.int32, shape, "requests + 1")
+    if scale is not None:
+        if _FLOAT32_TINY <= abs(real("scale", scale)) <= _FLOAT32_MAX:
+            args.scale = scale
+        elif abs(scale) < _FLOAT32_TINY:
+            q = q * 0  # To C a scale of 0 means the default, so q makes the logits 0.
+            args.q = call.rows("q", q)
+        else:
+            raise ValueError(f"scale is {scale}, but must be a finite float32")
+    if max_q_len is not None:
+        args.max_q_len = _token_count("max_q_len", max_q_len)
+    if not causal:
+        args.non_causal = True
+    if causal_flags is not None:
+        if causal_flags.dtype is not torch.bool:
+            address_of("causal", causal_flags)
+            causal_flags = causal_flags != 0
+        args.causal = call.array("causal", causal_flags, torch.bool, (requests,), "requests")
+    if window is not None:
+        args.window = _token_count("window", window)
+        if not args.window:  # To C, 0 means no window.
+            raise ValueError(f"window is {window}, but must be at least 1, or None")
+    if softcap is not None and real("softcap", softcap) != 0:
+        if not _FLOAT32_TINY <= softcap <= _FLOAT32_MAX:
+            raise ValueError(f"softcap is {softcap}, but must be a positive float32, or None")
+        args.softcap = softcap
+    if sinks is not None:
+        args.sinks = call.array("sinks", sinks, torch.float32, (q.shape[1],), "q_heads")
+    if tree_mask is not None:
+        args.tree_mask = call.array("tree_mask", tree_mask, torch.int64, (q.shape[0],), "tokens")
+    if batch_invariant:
+        args.batch_invariant = True
+    if lse is not None:
+        args.lse = lse.data_ptr()
+
+    if reference:
+        library().thrud_attention_reference(addressof(args), out.data_ptr(), args.lse)
+        return
+    args.out = call.rows("out", out, True)
+    if workspace is None:
+        # torch's allocator makes this safe on any stream, in any thread and in a graph.
+        tokens, q_heads, _ = q.shape
+        sizes = q_heads, cache.kv_heads, cache.head_dim, requests, tokens
+        size = workspace_bytes(sizing_context(device), cache.format, *sizes, batch_invariant)
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        address = workspace.data_ptr()
+    else:
+        address, size = call.scratch("workspace", workspace)
+    library().thrud_attention(context(device, address, size), addressof(args))
+
+
+_OUTPUTS = "out", "lse", "workspace"
+_attend_operator = operators.define("_attention", _attend, writes=_OUTPUTS)
+_append_and_attend_operator = operators.define(
+    "_append_and_attend", _attend, writes=("memory", "v_memory", *_OUTPUTS)
+)
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,13 +226,27 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     require_tensor("out_a", out_a)
     out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
     lse = out_a.new_empty(out_a.shape[:2], dtype=torch.float32)
-    if is_compiling():
-        with torch.no_grad():
-            operators.merge(out_a, lse_a, out_b, lse_b, out, lse)
-    else:
-        _check_device_once(out_a.device)
-        calls.merge(out_a, lse_a, out_b, lse_b, out, lse)
+    (_merge_operator if is_traced() else _merge)(out_a, lse_a, out_b, lse_b, out, lse)
     return out, lse
+
+
+def _merge(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor
+) -> None:
+    device = _check_device_once(out.device)
+    call = Arguments(device, "out_a")
+    args = structs.MergeArgs(
+        out_a=call.rows("out_a", out_a),
+        out_b=call.rows("out_b", out_b),
+        lse_a=call.array("lse_a", lse_a, torch.float32, lse.shape, "tokens, heads"),
+        lse_b=call.array("lse_b", lse_b, torch.float32, lse.shape, "tokens, heads"),
+        out=call.rows("out", out),
+        lse=lse.data_ptr(),
+    )
+    library().thrud_merge(context(device), addressof(args))
+
+
+_merge_operator = operators.define("_merge", _merge, writes=("out", "lse"))
 
 
 def reference_attention(
@@ -139,22 +271,40 @@ def reference_attention(
         _refuse_types(q, cache)
     out = torch.empty(q.shape, dtype=torch.float64, device="cpu")
     lse = out.new_empty(q.shape[:2])
-    options = scale, *_causality(causal), window, softcap, sinks, tree_mask, False
-    inputs = q, page_table, seq_lens, q_starts, None, None, None, None, *options
-    pages = Pages(*_on_host(cache._pages.operands))
-    calls.attention(pages, *_on_host((*inputs, out, lse, None)), reference=True)
+    causal, causal_flags = _causality(causal)
+    _attend(
+        Pages(*map(_on_host, cache._pages)),
+        _on_host(q),
+        _on_host(page_table),
+        _on_host(seq_lens),
+        out,
+        q_starts=_on_host(q_starts),
+        scale=scale,
+        lse=lse,
+        causal=causal,
+        causal_flags=_on_host(causal_flags),
+        window=window,
+        softcap=softcap,
+        sinks=_on_host(sinks),
+        tree_mask=_on_host(tree_mask),
+        reference=True,
+    )
     return out, lse
 
 
 def _causality(causal: Tensor | bool) -> tuple[bool, Tensor | None]:
     """One flag, or a tensor of them."""
-    if causal is True or not isinstance(causal, Tensor):  # isinstance is slow to say no.
-        return bool(causal), None
-    return True, causal
+    return (True, causal) if isinstance(causal, Tensor) else (flag("causal", causal), None)
 
 
-def _on_host(values: tuple[object, ...]) -> Any:
-    return [value.cpu() if isinstance(value, Tensor) else value for value in values]
+def _token_count(name: str, value: int) -> int:
+    """Any count past 32 bits means the same: all the tokens."""
+    count = integer(name, value)
+    return 0 if count < 0 else count if count < INT32_MAX else INT32_MAX
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def _refuse_types(q: object, cache: object) -> None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import logging
+from ctypes import addressof
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from thrud._core import calls, native, operators, support
-from thrud._core.arguments import require_tensor
+from thrud._core import operators, support
+from thrud._core.arguments import Arguments, context, require_tensor
 from thrud._core.calibration import Calibration
 from thrud._core.device import Device, check_device
-from thrud._core.pages import Pages, byte_strides, wrapped_pages
+from thrud._core.native import UnsupportedError, library
+from thrud._core.operators import is_traced
+from thrud._core.pages import Pages, byte_strides, cache_struct, own_pages, wrapped_pages
+from thrud._core.scalars import int32, real
 
 _ALIGNMENT = 16
 _WRAPPED_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8"}
@@ -108,13 +111,13 @@ class PagedCache:
         _check_layout("k", k)
         _check_layout("v", v)
         scales = cache._scale("k_scale", k_scale), cache._scale("v_scale", v_scale)
-        cache._pages = wrapped_pages(k, v, *scales, cache._layout)
+        cache._pages = wrapped_pages(k, v, *scales, cache._shape)
         return cache
 
     @property
     def data(self) -> Tensor:
         """The storage, as uint8 [num_pages, page bytes]. Copy rows of it to copy pages."""
-        if self._pages.wrapped:
+        if self._pages.memory.dtype is not torch.uint8:
             raise AttributeError("a wrapped cache has no data of its own: use its k and v")
         return self._pages.memory
 
@@ -131,11 +134,7 @@ class PagedCache:
 
     def append(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         """Stores k and v, each [tokens, kv_heads, head_dim], at int64 `slots`. -1 is skipped."""
-        if is_compiling():
-            with torch.no_grad():
-                operators.append(*self._pages.operands, k, v, slots)
-        else:
-            calls.append(self._pages, k, v, slots)
+        (_append_operator if is_traced() else _append)(self._pages, k, v, slots)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values that attention sees at `slots`, in float32. Slot -1 gives 0."""
@@ -143,10 +142,7 @@ class PagedCache:
         shape = slots.numel(), self.kv_heads, self.head_dim
         k = torch.empty(shape, dtype=torch.float32, device=self.device)
         v = torch.empty_like(k)
-        if is_compiling():
-            operators.read(*self._pages.operands, slots, k, v)
-        else:
-            calls.read(self._pages, slots, k, v)
+        (_read_operator if is_traced() else _read)(self._pages, slots, k, v)
         return k, v
 
     def set_calibration(self, calibration: Calibration | None) -> None:
@@ -175,12 +171,17 @@ class PagedCache:
 
     def _describe(self, format: str, device: Device, num_pages: int, *page_shape: int) -> None:
         self._page_bytes = support.page_bytes(format, *page_shape)
-        self.num_pages = native.int32("num_pages", num_pages)
+        self.num_pages = int32("num_pages", num_pages)
         if self.num_pages < 1:
             raise ValueError(f"num_pages is {num_pages}, but a cache needs at least 1")
         self.format, self.device = format, check_device(device)
         self.page_size, self.kv_heads, self.head_dim = map(int, page_shape)
-        self._layout = [support.format_id(format), self.num_pages, *map(int, page_shape)]
+        self._shape = {
+            "format": support.format_id(format),
+            "page_size": self.page_size,
+            "kv_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+        }
 
     def _bind(self, data: Tensor, calibration: Calibration | None) -> None:
         offset = gain = None
@@ -188,7 +189,7 @@ class PagedCache:
             shape = self.kv_heads, self.head_dim
             offset = torch.empty(shape, dtype=torch.float32, device=self.device)
             gain = torch.empty_like(offset)
-        self._pages = Pages(data, None, None, None, offset, gain, self._layout)
+        self._pages = own_pages(data, offset, gain, self._shape)
         self.set_calibration(calibration)
         if self.format == "int4":
             _announce_int4()
@@ -213,7 +214,7 @@ class PagedCache:
             raise ValueError(f"{name} is for fp8 caches, but this one is {self.format}")
         if not isinstance(scale, Tensor):
             limits = torch.finfo(torch.float32)
-            if not limits.tiny <= scale <= limits.max:
+            if not limits.tiny <= real(name, scale) <= limits.max:
                 raise ValueError(f"{name} is {scale}, but must be a positive float32")
             return torch.full((1,), scale, dtype=torch.float32, device=self.device)
 
@@ -233,6 +234,35 @@ class PagedCache:
         if not scale.is_contiguous():
             raise ValueError(f"{name} must be contiguous, but has strides {scale.stride()}")
         return scale
+
+
+def describe_new_tokens(
+    call: Arguments, pages: Pages, k: Tensor, v: Tensor, slots: Tensor
+) -> tuple[int, int, int]:
+    """The addresses of k, v and slots, for a call that is about to store them."""
+    keys, values = call.rows("k", k), call.rows("v", v)
+    torch._C._increment_version((pages[0],) if pages[1] is None else pages[:2])  # For autograd.
+    return keys, values, call.array("slots", slots, torch.int64, (k.shape[0],), "tokens")
+
+
+def _append(pages: Pages, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    device, cache = pages[0].device, cache_struct(pages)
+    call = Arguments(device)
+    new_tokens = describe_new_tokens(call, pages, k, v, slots)
+    library().thrud_append(context(device), addressof(cache), *new_tokens)
+
+
+def _read(pages: Pages, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    device, cache = pages[0].device, cache_struct(pages)
+    call = Arguments(device)
+    at = call.array("slots", slots, torch.int64, k.shape[:1], "tokens")
+    library().thrud_read(
+        context(device), addressof(cache), at, call.rows("k", k), call.rows("v", v)
+    )
+
+
+_append_operator = operators.define("_append", _append, writes=("memory", "v_memory"))
+_read_operator = operators.define("_read", _read, writes=("k", "v"))
 
 
 def _as_pages(data: Tensor, page_bytes: int) -> Tensor:
@@ -268,7 +298,7 @@ def _check_side(name: str, side: Tensor) -> None:
             f"{name} has shape {list(side.shape)}, not [pages, page_size, kv_heads, head_dim]"
         )
     if side.dtype not in _WRAPPED_FORMATS:
-        raise native.UnsupportedError(
+        raise UnsupportedError(
             f"{name} has dtype {side.dtype}, not bfloat16, float16 or float8_e4m3fn"
         )
 

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from ctypes import byref
+
 import torch
 from torch import Tensor
 
-from thrud._core import native
-from thrud._core.arguments import Arguments, require_tensor
+from thrud._core.arguments import Arguments, context, require_tensor
 from thrud._core.device import Device, check_device
+from thrud._core.native import Struct, library, structs
+from thrud._core.scalars import int32
+
+# Kept outside CalibrationSums, which could otherwise be neither copied nor pickled.
+_SUMS_LOCK = threading.Lock()
+_last_streams: weakref.WeakKeyDictionary[object, torch.cuda.Stream] = weakref.WeakKeyDictionary()
 
 
 class Calibration:
@@ -45,16 +56,18 @@ class CalibrationSums:
     """Running sums over one layer's samples, to fit a calibration without keeping them."""
 
     def __init__(self, kv_heads: int, head_dim: int, *, device: Device = "cpu") -> None:
-        self._shape = native.int32("kv_heads", kv_heads), native.int32("head_dim", head_dim)
+        self._shape = int32("kv_heads", kv_heads), int32("head_dim", head_dim)
         if min(self._shape) < 1:
             raise ValueError(f"kv_heads and head_dim must be positive, but are {self._shape}")
-        self._sums = torch.zeros(3, *self._shape, dtype=torch.float64, device=check_device(device))
-        self._counts = 0, 0
+        self._sums = torch.empty(3, *self._shape, dtype=torch.float64, device=check_device(device))
+        self._key_count = self._query_count = 0
+        with self._in_turn():
+            self._sums.zero_()
 
     @property
     def tokens(self) -> int:
         """How many tokens' keys have been added."""
-        return self._counts[0]
+        return self._key_count
 
     def add(self, q: Tensor | None = None, k: Tensor | None = None) -> None:
         """Adds samples of q, of k or of both: [tokens, heads, head_dim], taken after RoPE."""
@@ -62,17 +75,41 @@ class CalibrationSums:
         nothing = self._sums.new_empty(0, *self._shape, dtype=torch.bfloat16)
         queries = call.rows("q", nothing if q is None else q)
         keys = call.rows("k", nothing if k is None else k)
-        sums = native.new_sums(*self._shape, self._counts, self._sums.data_ptr())
-        native.add_to_sums(call.context(), sums, queries, keys)
-        self._counts = sums.key_count, sums.query_count
+        with self._in_turn():
+            sums = self._struct(self._sums)
+            library().thrud_calibration_add(context(self._sums.device), byref(sums), queries, keys)
+            self._key_count, self._query_count = sums.key_count, sums.query_count
 
     def fit(self) -> Calibration:
         """The calibration for all samples so far, which must be two tokens at least."""
-        host = self._sums.cpu()
+        with self._in_turn():
+            host = self._sums.to("cpu", copy=True)
+            sums = self._struct(host)
         offset, gain = torch.empty(2, *self._shape, dtype=torch.float32, device="cpu")
-        sums = native.new_sums(*self._shape, self._counts, host.data_ptr())
-        native.fit_calibration(sums, offset.data_ptr(), gain.data_ptr())
+        library().thrud_calibration_fit(byref(sums), offset.data_ptr(), gain.data_ptr())
         return Calibration(offset, gain)
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """Orders uses of the sums: between threads, and on a GPU between streams."""
+        with _SUMS_LOCK:
+            if self._sums.is_cuda:
+                stream = torch.cuda.current_stream(self._sums.device)
+                last = _last_streams.get(self, stream)
+                if last != stream:
+                    stream.wait_stream(last)
+                _last_streams[self] = stream
+            yield
+
+    def _struct(self, sums: Tensor) -> Struct:
+        kv_heads, head_dim = self._shape
+        return structs.CalibrationSums(
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            key_count=self._key_count,
+            query_count=self._query_count,
+            sums=sums.data_ptr(),
+        )
 
 
 def _channels(name: str, values: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """Questions whose answers depend on the device."""
 
+import ctypes
 import functools
 import warnings
 from pathlib import Path
 
 import torch
 
-from thrud._core import native, support
-from thrud._core.arguments import sizing_context
-from thrud._core.native import UnsupportedError
+from thrud._core import support
+from thrud._core.arguments import Arguments, context, sizing_context
+from thrud._core.native import UnsupportedError, library, structs
 from thrud._core.reinstall import reinstall_command
+from thrud._core.scalars import flag, int32
 
 Device = torch.device | str | int
 
@@ -34,7 +36,7 @@ def check_device(device: Device) -> torch.device:
     if device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     try:
-        native.check_context(sizing_context(device))
+        library().thrud_check_context(sizing_context(device))
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}. {_remedy(device)}") from None
     return device
@@ -72,9 +74,17 @@ def workspace_size(
 
     Context length plays no part. On the CPU the size holds for torch's current thread count.
     """
-    context = sizing_context(check_device(device))
+    where = sizing_context(check_device(device))
     sizes = q_heads, kv_heads, head_dim, max_requests, max_tokens
-    return native.workspace_size(context, support.format_id(format), bool(batch_invariant), *sizes)
+    return workspace_bytes.__wrapped__(where, support.format_id(format), *sizes, batch_invariant)
+
+
+@functools.lru_cache(maxsize=4096)
+def workspace_bytes(where: bytes, *shape: int) -> int:
+    """`shape` is the arguments of `_attention_shape`."""
+    size = ctypes.c_int64()
+    library().thrud_attention_workspace_size(where, _attention_shape(*shape), ctypes.byref(size))
+    return size.value
 
 
 def kernel_name(
@@ -89,6 +99,36 @@ def kernel_name(
     batch_invariant: bool = False,
 ) -> str:
     """Describes, for people, the kernel that serves `requests` requests of `q_len` rows each."""
-    context = sizing_context(check_device(device))
-    sizes = q_heads, kv_heads, head_dim, requests, requests * q_len
-    return native.kernel_name(context, support.format_id(format), bool(batch_invariant), *sizes)
+    where = sizing_context(check_device(device))
+    tokens = int32("requests", requests) * int32("q_len", q_len)
+    sizes = q_heads, kv_heads, head_dim, requests, tokens
+    shape = _attention_shape(support.format_id(format), *sizes, batch_invariant)
+    name = ctypes.create_string_buffer(128)
+    library().thrud_attention_kernel_name(where, shape, name, len(name))
+    return name.value.decode()
+
+
+def _attention_shape(
+    format_id: int,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    requests: int,
+    tokens: int,
+    batch_invariant: int,
+) -> object:
+    shape = structs.AttentionShape(
+        format=format_id,
+        q_heads=int32("q_heads", q_heads),
+        kv_heads=int32("kv_heads", kv_heads),
+        head_dim=int32("head_dim", head_dim),
+        max_requests=int32("the number of requests", requests),
+        max_tokens=int32("the number of tokens", tokens),
+        batch_invariant=flag("batch_invariant", batch_invariant),
+    )
+    return ctypes.byref(shape)
+
+
+def plain_read(data: torch.Tensor) -> None:
+    """Reads the tensor and does nothing else: the time to compare a memory-bound kernel with."""
+    library().thrud_plain_read(context(data.device), *Arguments(data.device).scratch("data", data))

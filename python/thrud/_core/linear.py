@@ -1,28 +1,35 @@
 """Linear layers for a few rows, where the time goes to reading the weight."""
 
+from ctypes import addressof
+
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from thrud._core import linear_calls, linear_table
-from thrud._core.arguments import require_tensor
+from thrud._core import linear_table, operators
+from thrud._core.arguments import address_of, context, require_tensor
 from thrud._core.device import Device, check_device
-from thrud._core.linear_table import LinearPlan
-from thrud._core.weights import Fp8Weight, Nvfp4Weight
-
-Weight = Tensor | Fp8Weight | Nvfp4Weight
-
-
-def _tensors_of(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    if isinstance(weight, Tensor):
-        return weight, None, None
-    if isinstance(weight, Fp8Weight):
-        return weight.data, weight.scale, None
-    if isinstance(weight, Nvfp4Weight):
-        return weight.data, weight.scale, weight.block_scales
-    raise TypeError(
-        f"weight must be a tensor, an Fp8Weight or an Nvfp4Weight, not {type(weight).__name__}"
-    )
+from thrud._core.linear_in_torch import run_in_torch
+from thrud._core.linear_table import PLAIN_FORMATS, TORCH, LinearPlan
+from thrud._core.matrices import (
+    check_like,
+    dtype_id,
+    input_rows,
+    output_rows,
+    place,
+    refuse,
+    weight_struct,
+)
+from thrud._core.native import (
+    CHAIN_WORKSPACE_BYTES,
+    DTYPE_FP32,
+    Struct,
+    UnsupportedError,
+    library,
+    structs,
+)
+from thrud._core.operators import is_traced, prepare_out
+from thrud._core.scalars import flag, int32
+from thrud._core.weights import Weight, operands
 
 
 def _new_output(x: Tensor, weight: Tensor) -> Tensor:
@@ -60,16 +67,94 @@ def linear(
         row_invariant: Makes a row's bits independent of the other rows and of their number.
     """
     _check_input(x)
-    tensors = _tensors_of(weight)
+    stored = operands(weight)
     if out is None:
-        out = _new_output(x, tensors[0])
-    arguments = x, *tensors, bias, residual, out, bool(constant), bool(row_invariant)
-    if is_compiling():
-        with torch.no_grad():
-            linear_calls.linear_operator(*arguments)
+        out = _new_output(x, stored[0])
     else:
-        linear_calls.linear(*arguments)
+        prepare_out(out)
+    flags = flag("constant", constant), flag("row_invariant", row_invariant)
+    (_linear_operator if is_traced() else run_linear)(x, out, *stored, bias, residual, *flags)
     return out
+
+
+def run_linear(
+    x: Tensor,
+    out: Tensor,
+    values: Tensor,
+    format: str = "plain",
+    scale: Tensor | None = None,
+    block_scales: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    constant: bool = False,
+    row_invariant: bool = False,
+    *,
+    plan: LinearPlan | None = None,
+) -> None:
+    """Chooses its kernel each time it runs. `plan`, for tuning and tests, overrides the table."""
+    dtype = _checked_dtype(x, "weight", values, format)
+    weight = weight_struct("weight", values, format, scale, block_scales)
+    weight.constant = constant
+    shape = *x.shape[:-1], weight.n
+    check_like("out", out, x, shape)
+    out_rows = output_rows(out)
+    if bias is not None:
+        check_like("bias", bias, x, shape[-1:])
+        address_of("bias", bias)
+        bias = bias.contiguous()
+    if residual is not None:
+        check_like("residual", residual, x, shape)
+        residual = out_rows if residual is out else input_rows("residual", residual)
+    x = input_rows("x", x)
+
+    args = _linear_args(x, out_rows, dtype, weight)
+    if bias is not None:
+        args.bias = bias.data_ptr()
+    if residual is not None:
+        args.residual, args.residual_stride = place("residual", residual)
+    plan = plan or _plan(x, format, weight, args)
+    if row_invariant:
+        args.row_invariant = True
+    elif plan.kernel == TORCH:
+        return run_in_torch(x, values, bias, residual, out_rows)
+    if any(plan.settings):
+        args.blocks, args.tile_rows, args.tile_depth, args.stages = plan.settings
+    library().thrud_linear(context(x.device), addressof(args))
+    return None
+
+
+_linear_operator = operators.define("_linear", run_linear, writes=("out",))
+
+
+def _checked_dtype(x: Tensor, name: str, values: Tensor, format: str = "plain") -> int:
+    """The id of x's dtype, once x and a weight are known to go together."""
+    dtype = dtype_id("x", x)
+    if dtype == DTYPE_FP32 and x.is_cuda:  # C refuses it too, but PyTorch would not.
+        raise UnsupportedError("x has dtype float32, but on CUDA it must be bfloat16 or float16")
+    if values.device != x.device or (format == "plain" and values.dtype is not x.dtype):
+        refuse(name, values, x)
+    return dtype
+
+
+def _linear_args(x: Tensor, out: Tensor, dtype: int, weight: Struct) -> Struct:
+    """The arguments of x @ weight.T alone. x and out are matrices."""
+    rows, k = x.shape
+    if k != weight.k:
+        raise ValueError(f"x has {k} columns, but the weight has K = {weight.k}")
+    args = structs.LinearArgs(dtype=dtype, rows=rows, weight=addressof(weight))
+    args.x, args.x_stride = place("x", x)
+    args.out, args.out_stride = place("out", out)
+    return args
+
+
+def _plan(x: Tensor, format: str, weight: Struct, args: Struct) -> LinearPlan:
+    if format == "plain":
+        format = PLAIN_FORMATS[x.dtype]
+        strides = 2 * (weight.row_stride | args.x_stride)
+        if x.is_cuda and ((weight.data or 0) | (args.x or 0) | strides) % 16:
+            return LinearPlan(TORCH)  # The kernel would copy such rows byte by byte.
+    shape = weight.n, weight.k, args.residual is not None, args.rows
+    return linear_table.choose(x.device, format, *shape, bool(weight.constant))
 
 
 def linear_overlapped(
@@ -84,13 +169,37 @@ def linear_overlapped(
     require_tensor("weight", weight)
     require_tensor("second_weight", second_weight)
     y, z = _new_output(x, weight), _new_output(x, second_weight)
-    arguments = x, weight, second_weight, split, y, z, bool(constant)
-    if is_compiling():
-        with torch.no_grad():
-            linear_calls.overlapped_operator(*arguments)
-    else:
-        linear_calls.linear_overlapped(*arguments)
+    run = _overlapped_operator if is_traced() else _run_overlapped
+    run(x, weight, second_weight, split, y, z, flag("constant", constant))
     return y, z
+
+
+def _run_overlapped(
+    x: Tensor, weight: Tensor, second: Tensor, split: int, y: Tensor, z: Tensor, constant: bool
+) -> None:
+    dtype = _checked_dtype(x, "weight", weight)
+    _checked_dtype(x, "second_weight", second)
+    weights = weight_struct("weight", weight), weight_struct("second_weight", second)
+    weights[0].constant = weights[1].constant = constant
+    x, y, z = input_rows("x", x), output_rows(y), output_rows(z)
+    args = _linear_args(x, y, dtype, weights[0])
+    n, width = weights[0].n, weights[1].k
+    if not 0 <= int32("split", split) <= n - width:  # C refuses it too, but PyTorch would not.
+        raise ValueError(
+            f"split is {split}, but second_weight reads {width} columns from there "
+            f"and weight gives {n}"
+        )
+    if not _plan(x, "plain", weights[0], args).wins:
+        run_in_torch(x, weight, None, None, y)
+        return run_in_torch(y[:, split : split + width], second, None, None, z)
+    chain = structs.ChainArgs(split=split, weight=addressof(weights[1]), out=z.data_ptr())
+    workspace = x.new_empty(CHAIN_WORKSPACE_BYTES, dtype=torch.uint8)
+    where = context(x.device, workspace.data_ptr(), workspace.nbytes)
+    library().thrud_linear_overlapped(where, addressof(args), addressof(chain))
+    return None
+
+
+_overlapped_operator = operators.define("_linear_overlapped", _run_overlapped, writes=("y", "z"))
 
 
 def linear_plan(
@@ -108,9 +217,12 @@ def linear_plan(
     Its `wins` says whether that is Thrud's kernel, and `measured` whether a table chose it.
     """
     device = check_device(device)
-    if dtype not in linear_table.PLAIN_FORMATS:
+    n, k, rows = int32("n", n), int32("k", k), int32("rows", rows)
+    if min(n, k, rows) < 0:
+        raise ValueError(f"n, k and rows must not be negative, but are {n}, {k} and {rows}")
+    residual, constant = flag("residual", residual), flag("constant", constant)
+    if dtype not in PLAIN_FORMATS:
         raise ValueError(f"dtype is {dtype}, not bfloat16, float16 or float32")
     if k % 8 or (device.type == "cuda" and dtype == torch.float32):
-        return LinearPlan(linear_table.TORCH)
-    format = linear_table.PLAIN_FORMATS[dtype]
-    return linear_table.choose(device, format, n, k, bool(residual), rows, bool(constant))
+        return LinearPlan(TORCH)
+    return linear_table.choose(device, PLAIN_FORMATS[dtype], n, k, residual, rows, constant)

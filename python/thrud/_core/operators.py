@@ -1,61 +1,70 @@
-"""Private torch operators, through which torch.compile sees the calls of `calls`.
+"""Makes our calls into private torch operators, through which torch.compile and make_fx see them.
 
-Each is one C call that writes its outputs in place. Eager code skips them, because the dispatcher
-would double its host time.
+Each writes its outputs in place. Eager code calls the function itself, which takes less host time.
 """
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from thrud._core import calls
 from thrud._core.pages import Pages
+
+Parameters = ParamSpec("Parameters")
 
 _LIBRARY = torch.library.Library("thrud", "FRAGMENT")
 
-# The arguments of `Pages`.
-_CONSTANTS = "Tensor? k_scale, Tensor? v_scale, Tensor? offset, Tensor? gain, SymInt[] layout"
-_READ_PAGES = f"Tensor memory, Tensor? v_memory, {_CONSTANTS}"
-_WRITTEN_PAGES = f"Tensor(a!) memory, Tensor(b!)? v_memory, {_CONSTANTS}"
-_PAGES_ARGUMENTS = len(_READ_PAGES.split(","))
 
-_ATTENTION = (
-    "Tensor q, Tensor page_table, Tensor seq_lens, Tensor? q_starts, SymInt? max_q_len, "
-    "Tensor? k, Tensor? v, Tensor? slots, float? scale, bool causal, Tensor? causal_flags, "
-    "SymInt? window, float? softcap, Tensor? sinks, Tensor? tree_mask, bool batch_invariant, "
-    "Tensor(c!) out, Tensor(d!)? lse, Tensor(e!)? workspace"
-)
+def is_traced() -> bool:
+    """Whether torch is recording operators, and so would miss a call made straight to C."""
+    return is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
 
 
-def _define(name: str, arguments: str, call: Callable[..., None]) -> Callable[..., None]:
-    _LIBRARY.define(f"{name}({arguments}) -> ()", tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(name, call, "CompositeExplicitAutograd")
+def define(
+    name: str, function: Callable[Parameters, None], writes: tuple[str, ...]
+) -> Callable[Parameters, None]:
+    """Registers thrud::name, and returns it in a form that takes the function's own arguments.
+
+    The schema comes from the function's annotations, without its keyword-only parameters. A first
+    parameter `pages` stands for the fields of `Pages`. The dispatcher is quickest with trailing
+    defaults, so put the rarest options last.
+    """
+    signature = inspect.signature(function, eval_str=True)
+    parameters = [p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    on_pages = parameters[0].name == "pages"
+    run: Callable[..., None] = function
+    fields = len(Pages._fields)
+
+    def run_on_pages(*arguments: Any) -> None:
+        run(arguments[:fields], *arguments[fields:])
+
+    def prototype() -> None: ...
+
+    if on_pages:
+        parameters[:1] = inspect.signature(Pages).parameters.values()
+    vars(prototype)["__signature__"] = signature.replace(parameters=parameters)
+    schema = torch.library.infer_schema(prototype, mutates_args=writes, op_name=name)
+    _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(name, run_on_pages if on_pages else function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"thrud::{name}", lambda *arguments: None, lib=_LIBRARY)
-    operator: Callable[..., None] = getattr(torch.ops.thrud, name).default
-    return operator
+    operator = getattr(torch.ops.thrud, name).default
+
+    def call(first: Any, *others: Any) -> None:
+        with torch.no_grad():
+            operator(*(first if on_pages else (first,)), *others)
+
+    return call  # type: ignore[return-value]
 
 
-def _on_pages(call: Callable[..., None]) -> Callable[..., None]:
-    # The struct is built from the tensors that arrive, which the compiler may have replaced.
-    def run(*arguments: Any) -> None:
-        call(Pages(*arguments[:_PAGES_ARGUMENTS]), *arguments[_PAGES_ARGUMENTS:])
-
-    return run
-
-
-append = _define(
-    "_append", f"{_WRITTEN_PAGES}, Tensor k, Tensor v, Tensor slots", _on_pages(calls.append)
-)
-read = _define(
-    "_read", f"{_READ_PAGES}, Tensor slots, Tensor(a!) k, Tensor(b!) v", _on_pages(calls.read)
-)
-attention = _define("_attention", f"{_READ_PAGES}, {_ATTENTION}", _on_pages(calls.attention))
-append_and_attend = _define(
-    "_append_and_attend", f"{_WRITTEN_PAGES}, {_ATTENTION}", _on_pages(calls.attention)
-)
-merge = _define(
-    "_merge",
-    "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out, Tensor(b!) lse",
-    calls.merge,
-)
+def prepare_out(out: Tensor) -> None:
+    """Treats a caller's `out` as torch's operators do, so that autograd cannot use stale values."""
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor, not {type(out).__name__}")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out requires a gradient, and Thrud computes none: use torch.no_grad()")
+    if not is_compiling():
+        torch._C._increment_version((out,))

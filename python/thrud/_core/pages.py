@@ -1,88 +1,106 @@
-"""A cache as the C library and the compiler see it: a few tensors, and numbers."""
+"""A cache as the C library and the compiler see it: a few tensors, and their layout."""
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from ctypes import byref
+from typing import NamedTuple
 
 from torch import Tensor
 
-from thrud._core import native
+from thrud._core.arguments import address_of
+from thrud._core.native import Struct, library, structs
 
-_address = Tensor.data_ptr
+_MOST_STRUCTS = 1 << 14
+
+_structs: dict[tuple[object, ...], Struct] = {}
 
 
-class Pages:
-    """A cache's checked tensors, and the C struct that points into them.
+class Pages(NamedTuple):
+    """A cache's checked tensors. An operator is given them as a plain tuple.
 
-    `layout` is the format's id, num_pages, page_size, kv_heads and head_dim. In Thrud's own layout
-    that is all, and `memory` is uint8 [pages, bytes]. For an engine's tensors, K's offset and three
-    strides follow, and then V's, in bytes. K lies in `memory`; so does V if there is no `v_memory`.
+    In Thrud's own layout, `memory` is uint8 [pages, bytes]. Of an engine's tensors, K lies in
+    `memory`, and so does V if there is no `v_memory`.
     """
 
-    def __init__(
-        self,
-        memory: Tensor,
-        v_memory: Tensor | None,
-        k_scale: Tensor | None,
-        v_scale: Tensor | None,
-        key_offset: Tensor | None,
-        key_gain: Tensor | None,
-        layout: Sequence[int],
-    ) -> None:
-        self.operands = memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout
-        self.memory, self.key_offset, self.key_gain = memory, key_offset, key_gain
-        self.device = memory.device
-        self.format_id, _, _, self.kv_heads, self.head_dim, *places = layout
-        self.wrapped = bool(places)
-        self._tensors = [tensor for tensor in self.operands if isinstance(tensor, Tensor)]
-        self._struct = [*map(_address, self._tensors)], self._describe()
+    memory: Tensor
+    v_memory: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    key_offset: Tensor | None
+    key_gain: Tensor | None
+    # The numbers of a thrud_cache, as JSON, which the dispatcher passes quicker than a list.
+    # `k` and `v` are offsets in bytes, and only an engine's layout has them.
+    layout: str
 
-        # Or torch.compile's CUDA graphs would copy the cache in at every replay. The public
-        # mark_static_address sets just this, but importing it takes seconds.
-        for tensor in self._tensors:
-            tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
-    def struct(self) -> native.Cache:
-        # torch moves a storage under its tensors, for instance to share it with another process.
-        addresses, cache = self._struct
-        if (current := [*map(_address, self._tensors)]) != addresses:
-            cache = self._describe()
-            self._struct = current, cache
-        return cache
+def cache_struct(pages: Pages) -> Struct:
+    """The thrud_cache. It is found by address, since torch may move or replace any tensor."""
+    memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout = pages
+    key = (
+        layout,
+        memory.shape,
+        memory.data_ptr(),
+        v_memory is None or v_memory.data_ptr(),
+        k_scale is None or k_scale.data_ptr(),
+        v_scale is None or v_scale.data_ptr(),
+        key_offset is None or key_offset.data_ptr(),
+        key_gain is None or key_gain.data_ptr(),
+    )
+    if (cache := _structs.get(key)) is None:
+        if len(_structs) >= _MOST_STRUCTS:
+            _structs.clear()
+        cache = _structs[key] = _describe(Pages(*pages))
+    return cache
 
-    def _describe(self) -> native.Cache:
-        memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout = self.operands
-        cache = native.new_cache(*layout[:5])
-        if self.wrapped:
-            k_at, cache.k_page_stride, cache.k_token_stride, cache.k_head_stride = layout[5:9]
-            v_at, cache.v_page_stride, cache.v_token_stride, cache.v_head_stride = layout[9:]
-            cache.k = memory.data_ptr() + k_at
-            cache.v = (memory if v_memory is None else v_memory).data_ptr() + v_at
-        else:
-            page_stride = memory.stride(0) if cache.num_pages > 1 else 0
-            native.bind_cache(cache, memory.data_ptr(), page_stride)
-        if k_scale is not None:
-            cache.k_scale, cache.k_scale_per_head = k_scale.data_ptr(), k_scale.numel() > 1
-        if v_scale is not None:
-            cache.v_scale, cache.v_scale_per_head = v_scale.data_ptr(), v_scale.numel() > 1
-        if key_offset is not None and key_gain is not None:
-            cache.key_offset, cache.key_gain = key_offset.data_ptr(), key_gain.data_ptr()
-        return cache
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pages, self.operands  # A copy needs a struct that points to its own tensors.
+def _describe(pages: Pages) -> Struct:
+    layout = json.loads(pages.layout)
+    cache = structs.Cache(**layout)
+    memory = address_of("the cache", pages.memory)
+    if "k" in layout:
+        v_memory = memory if pages.v_memory is None else address_of("the cache", pages.v_memory)
+        cache.k, cache.v = memory + layout["k"], v_memory + layout["v"]
+    else:
+        cache.num_pages = len(pages.memory)
+        library().thrud_cache_bind(byref(cache), memory, cache.k_page_stride)
+    for name in "k_scale", "v_scale", "key_offset", "key_gain":
+        if (tensor := getattr(pages, name)) is not None:
+            setattr(cache, name, address_of(name, tensor))
+    return cache
+
+
+def own_pages(
+    data: Tensor, key_offset: Tensor | None, key_gain: Tensor | None, shape: dict[str, int]
+) -> Pages:
+    """The layout leaves out the number of pages, so that compiled code serves any number."""
+    layout = shape | {"k_page_stride": data.stride(0) if len(data) > 1 else 0}
+    return _checked(Pages(data, None, None, None, key_offset, key_gain, json.dumps(layout)))
 
 
 def wrapped_pages(
-    k: Tensor, v: Tensor, k_scale: Tensor | None, v_scale: Tensor | None, shape: Sequence[int]
+    k: Tensor, v: Tensor, k_scale: Tensor | None, v_scale: Tensor | None, shape: dict[str, int]
 ) -> Pages:
     # Inductor copies one of two tensors that an operator writes, if they share a storage.
     shared = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
     k_memory = _covering(k, v) if shared else _covering(k)
     v_memory = k_memory if shared else _covering(v)
-    layout = [*shape]
-    for side, memory in ((k, k_memory), (v, v_memory)):
-        layout += [side.data_ptr() - memory.data_ptr(), *byte_strides(side)]
-    return Pages(k_memory, None if shared else v_memory, k_scale, v_scale, None, None, layout)
+    layout = shape | {"num_pages": len(k)}
+    for name, side, memory, scale in ("k", k, k_memory, k_scale), ("v", v, v_memory, v_scale):
+        layout[name] = side.data_ptr() - memory.data_ptr()
+        for axis, stride in zip(("page", "token", "head"), byte_strides(side), strict=True):
+            layout[f"{name}_{axis}_stride"] = stride
+        layout[f"{name}_scale_per_head"] = scale is not None and scale.numel() > 1
+    tensors = k_memory, None if shared else v_memory, k_scale, v_scale
+    return _checked(Pages(*tensors, None, None, json.dumps(layout)))
+
+
+def _checked(pages: Pages) -> Pages:
+    cache_struct(pages)
+    # Or torch.compile's CUDA graphs would copy the cache in at every replay. The public
+    # mark_static_address sets just this, but importing it takes seconds.
+    for tensor in pages:
+        if isinstance(tensor, Tensor):
+            vars(tensor)["_dynamo_static_input_type"] = "unguarded"
+    return pages
 
 
 def byte_strides(side: Tensor) -> list[int]:

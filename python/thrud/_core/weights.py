@@ -1,14 +1,16 @@
 """Quantised weights for `thrud.linear`. Each holds its tensors by reference."""
 
+from ctypes import byref
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from thrud._core import linear_calls
-from thrud._core.arguments import require_tensor
+from thrud._core import operators
+from thrud._core.arguments import context, require_tensor
 from thrud._core.device import check_device
-from thrud._core.native import UnsupportedError
+from thrud._core.matrices import dtype_id, weight_struct
+from thrud._core.native import UnsupportedError, library
 
 _E4M3 = torch.float8_e4m3fn
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -140,14 +142,38 @@ class Nvfp4Weight:
         return values.mul_(self.scale.view(-1, 1)).to(dtype)
 
 
+Weight = Tensor | Fp8Weight | Nvfp4Weight
+
+
+def operands(weight: Weight) -> tuple[Tensor, str, Tensor | None, Tensor | None]:
+    """A weight as operators take it: its values, format, scale and block scales."""
+    if isinstance(weight, Tensor):
+        return weight, "plain", None, None
+    if isinstance(weight, Fp8Weight):
+        return weight.data, "fp8", weight.scale, None
+    if isinstance(weight, Nvfp4Weight):
+        return weight.data, "nvfp4", weight.scale, weight.block_scales
+    raise TypeError(
+        f"weight must be a tensor, an Fp8Weight or an Nvfp4Weight, not {type(weight).__name__}"
+    )
+
+
 def quantize_weight(weight: Tensor) -> Fp8Weight:
     """Rounds [N, K] to e4m3 with a scale for each row, on its own device and with no temporaries.
 
     A row that is not finite gets a NaN scale, and so gives NaN.
     """
     require_tensor("weight", weight)
-    check_device(weight.device)
-    codes = weight.new_empty(weight.shape, dtype=_E4M3)
+    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
     scale = weight.new_empty(weight.shape[:1], dtype=torch.float32)
-    linear_calls.quantize(weight, codes, scale)
-    return Fp8Weight(codes, scale)
+    (_quantize_operator if operators.is_traced() else _quantize)(weight, codes, scale)
+    return Fp8Weight(codes.view(_E4M3), scale)
+
+
+def _quantize(weight: Tensor, codes: Tensor, scale: Tensor) -> None:
+    where, dtype = context(check_device(weight.device)), dtype_id("weight", weight)
+    source = byref(weight_struct("weight", weight))
+    library().thrud_quantize_weight(where, source, dtype, codes.data_ptr(), scale.data_ptr())
+
+
+_quantize_operator = operators.define("_quantize_weight", _quantize, writes=("codes", "scale"))

@@ -3,11 +3,10 @@
 import ctypes
 import functools
 import os
-from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
 
 import thrud
+from thrud._core.native.structs import TYPES
 
 
 class UnsupportedError(ValueError):
@@ -16,35 +15,39 @@ class UnsupportedError(ValueError):
 
 UnsupportedError.__module__ = "thrud"
 
-_ERRORS = {1: ValueError, 2: UnsupportedError, 3: ValueError}
+ERRORS = {1: ValueError, 2: UnsupportedError, 3: ValueError}  # Other statuses: RuntimeError.
 
-_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
-    "thrud_last_error": (c_char_p, []),
-    "thrud_version": (c_char_p, []),
-    "thrud_cuda_architectures": (c_char_p, []),
-    "thrud_platform_count": (c_int32, []),
-    "thrud_platform_name": (c_char_p, [c_int32]),
-    "thrud_platform_capability": (c_int32, [c_int32]),
-    "thrud_check_context": (c_int32, [c_void_p]),
-    "thrud_format_count": (c_int32, []),
-    "thrud_format_name": (c_char_p, [c_int32]),
-    "thrud_format_is_packed": (c_int32, [c_int32]),
-    "thrud_page_bytes": (c_int32, [c_int32] * 4 + [c_void_p]),
-    "thrud_cache_bind": (c_int32, [c_void_p, c_void_p, c_int64]),
-    "thrud_append": (c_int32, [c_void_p] * 5),
-    "thrud_read": (c_int32, [c_void_p] * 5),
-    "thrud_attention": (c_int32, [c_void_p] * 2),
-    "thrud_attention_workspace_size": (c_int32, [c_void_p] * 3),
-    "thrud_attention_kernel_name": (c_int32, [c_void_p] * 3 + [c_int64]),
-    "thrud_attention_reference": (c_int32, [c_void_p] * 3),
-    "thrud_merge": (c_int32, [c_void_p] * 2),
-    "thrud_calibration_add": (c_int32, [c_void_p] * 4),
-    "thrud_calibration_fit": (c_int32, [c_void_p] * 3),
-    "thrud_linear": (c_int32, [c_void_p] * 2),
-    "thrud_linear_reference": (c_int32, [c_void_p] * 2),
-    "thrud_linear_overlapped": (c_int32, [c_void_p] * 3),
-    "thrud_quantize_weight": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p, c_void_p]),
-    "thrud_plain_read": (c_int32, [c_void_p, c_void_p, c_int64]),
+# Each function's result, and then its arguments. A status other than 0 is raised.
+FUNCTIONS = {
+    "thrud_last_error": "str",
+    "thrud_version": "str",
+    "thrud_cuda_architectures": "str",
+    "thrud_platform_count": "i32",
+    "thrud_platform_name": "str i32",
+    "thrud_platform_capability": "i32 i32",
+    "thrud_platform_backend": "str i32",
+    "thrud_check_context": "status ptr",
+    "thrud_format_count": "i32",
+    "thrud_format_name": "str i32",
+    "thrud_format_is_packed": "i32 i32",
+    "thrud_format_head_dim": "i32 i32 i32",
+    "thrud_check_layer": "status ptr",
+    "thrud_page_bytes": "status i32 i32 i32 i32 ptr",
+    "thrud_cache_bind": "status ptr ptr i64",
+    "thrud_append": "status ptr ptr ptr ptr ptr",
+    "thrud_read": "status ptr ptr ptr ptr ptr",
+    "thrud_attention": "status ptr ptr",
+    "thrud_attention_workspace_size": "status ptr ptr ptr",
+    "thrud_attention_kernel_name": "status ptr ptr ptr i64",
+    "thrud_attention_reference": "status ptr ptr ptr",
+    "thrud_merge": "status ptr ptr",
+    "thrud_calibration_add": "status ptr ptr ptr ptr",
+    "thrud_calibration_fit": "status ptr ptr ptr",
+    "thrud_linear": "status ptr ptr",
+    "thrud_linear_reference": "status ptr ptr",
+    "thrud_linear_overlapped": "status ptr ptr ptr",
+    "thrud_quantize_weight": "status ptr ptr i32 ptr ptr",
+    "thrud_plain_read": "status ptr ptr i64",
 }
 
 
@@ -70,14 +73,16 @@ def library() -> ctypes.CDLL:
     path = _find()
     try:
         loaded = ctypes.CDLL(str(path))
-        for name, (result, arguments) in _SIGNATURES.items():
+        for name, signature in FUNCTIONS.items():
+            result, *arguments = signature.split()
             function = getattr(loaded, name)
-            function.restype, function.argtypes = result, arguments
+            function.restype = _raise_if_failed if result == "status" else TYPES[result]
+            function.argtypes = [TYPES[argument] for argument in arguments]
     except (OSError, AttributeError) as error:
         raise ImportError(f"cannot load Thrud's library from {path}: {error}") from None
     return loaded
 
 
-def check(status: int) -> None:
+def _raise_if_failed(status: int) -> None:
     if status:
-        raise _ERRORS.get(status, RuntimeError)(library().thrud_last_error().decode())
+        raise ERRORS.get(status, RuntimeError)(library().thrud_last_error().decode())

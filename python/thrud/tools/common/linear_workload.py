@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 import thrud
-from thrud._core import linear_calls
-from thrud._core.calls import plain_read
-from thrud._core.linear import _tensors_of
+from thrud._core.device import plain_read
+from thrud._core.linear import run_linear
 from thrud._core.linear_table import LinearPlan
+from thrud._core.weights import operands
 from thrud.tools.common.clocks import CALLS, Call, Clock, GraphClock, WallClock
 from thrud.tools.common.linear_shapes import Shape
 
@@ -103,7 +103,7 @@ class Workload:
         self._residual = torch.zeros_like(self._out) if residual else None
 
     def read_call(self) -> Call:
-        return read_call([_tensors_of(weight)[0] for weight in self._weights])
+        return read_call([operands(weight)[0] for weight in self._weights])
 
     def torch_call(self) -> Call:
         x, residual, weights = self._x, self._residual, self._plain
@@ -121,8 +121,8 @@ class Workload:
             weight = weights[index % len(weights)]
             if plan is None:
                 return thrud.linear(x, weight, residual=residual, constant=constant)
-            tensors = _tensors_of(weight)
-            linear_calls.linear(x, *tensors, None, residual, out, constant, False, plan)
+            tensors = operands(weight)
+            run_linear(x, out, *tensors, None, residual, constant, plan=plan)
             return out
 
         if check:

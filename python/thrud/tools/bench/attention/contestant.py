@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import thrud
-from thrud._core.calls import plain_read
+from thrud._core.device import plain_read
 from thrud.tools.bench.attention.cases import Case
 from thrud.tools.bench.attention.problem import Attend, Problem
 from thrud.tools.bench.attention.suites import Variant

@@ -1,0 +1,48 @@
+"""A linear layer by PyTorch's kernels, which are faster for many rows."""
+
+import torch
+from torch import Tensor
+
+from thrud._core.native import UnsupportedError
+
+_BLOCK_ELEMENTS = 1 << 22  # Of a weight, that the CPU widens to float32 at a time.
+
+
+def run_in_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor
+) -> None:
+    """Takes matrices. It refuses what Thrud's kernel would, and likewise rounds once."""
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return run_in_torch(x, weight, bias, residual, out)
+    if (k := weight.shape[1]) % 8 or not k:
+        raise UnsupportedError(f"the weight has K = {k}, which is not a positive multiple of 8")
+    if out.numel() and out.data_ptr() in (x.data_ptr(), weight.data_ptr()):
+        raise ValueError("out must not overlap x or the weight")
+
+    if bias is not None and residual is not None:
+        out.copy_(_in_float32(x, weight, residual.float() + bias))
+        return None
+    added = bias if residual is None else residual
+    # torch does not notice every overlap, so an out that shares an input's storage is filled last.
+    shares = torch._C._is_alias_of
+    shared = shares(out, x) or shares(out, weight)
+    shared = shared or (added is not None and added is not out and shares(out, added))
+    into = torch.empty_like(out) if shared else out
+    if added is None:
+        torch.mm(x, weight.t(), out=into)
+    else:
+        torch.addmm(added, x, weight.t(), out=into)
+    if shared:
+        out.copy_(into)
+    return None
+
+
+def _in_float32(x: Tensor, weight: Tensor, sums: Tensor) -> Tensor:
+    """sums + x @ weight.T. Rounding bias + residual to 16 bits first could lose the bias."""
+    if x.is_cuda:
+        return sums.add_(torch.mm(x, weight.t(), out_dtype=torch.float32))
+    x, rows = x.float(), max(_BLOCK_ELEMENTS // weight.shape[1], 1)
+    for block, columns in zip(weight.split(rows), sums.split(rows, 1), strict=True):
+        columns.addmm_(x, block.float().t())
+    return sums
