@@ -13,7 +13,15 @@ if TYPE_CHECKING:
     from thrud._core.device import check_device, kernel_name, workspace_size
     from thrud._core.linear import linear, linear_overlapped, linear_plan
     from thrud._core.native import UnsupportedError
-    from thrud._core.support import cuda_architectures, formats, is_packed, page_bytes, supports
+    from thrud._core.support import (
+        check_layer,
+        cuda_architectures,
+        formats,
+        head_dims,
+        is_packed,
+        page_bytes,
+        supports,
+    )
     from thrud._core.weights import Fp8Weight, Nvfp4Weight, quantize_weight
     from thrud.integrations.transformers import enable as enable
 
@@ -29,8 +37,10 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "check_device",
+    "check_layer",
     "cuda_architectures",
     "formats",
+    "head_dims",
     "is_packed",
     "kernel_name",
     "linear",
@@ -54,8 +64,10 @@ _EXPORTS = {
     "_core.linear": ["linear", "linear_overlapped", "linear_plan"],
     "_core.support": [
         "__version__",
+        "check_layer",
         "cuda_architectures",
         "formats",
+        "head_dims",
         "is_packed",
         "page_bytes",
         "supports",

@@ -46,6 +46,12 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
+def fp8_as_bytes(value):
+    """opcheck compares tensors with allclose, which takes no fp8."""
+    is_fp8 = getattr(value, "dtype", None) is torch.float8_e4m3fn
+    return value.view(torch.uint8) if is_fp8 else value
+
+
 def test_opcheck_passes_on_every_operator(device):
     function, x = every_call(device)
     with Recorder() as recorder:
@@ -53,7 +59,7 @@ def test_opcheck_passes_on_every_operator(device):
     registered = {name for name in torch._C._dispatch_get_all_op_names() if "thrud::" in name}
     assert {operator.name() for operator in recorder.calls} == registered
     for operator, arguments in recorder.calls.items():
-        torch.library.opcheck(operator, arguments)
+        torch.library.opcheck(operator, tuple(map(fp8_as_bytes, arguments)))
 
 
 @pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}])

@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import itertools
 
-from thrud._core.native import UnsupportedError, library
+from thrud._core.native import UnsupportedError, library, structs
 from thrud._core.scalars import int32
 
 __version__: str = library().thrud_version().decode()
@@ -25,6 +26,36 @@ def format_id(format: str) -> int:
 def is_packed(format: str) -> bool:
     """Whether a format has a layout of its own, and takes a calibration."""
     return bool(library().thrud_format_is_packed(format_id(format)))
+
+
+def head_dims(format: str) -> tuple[int, ...]:
+    """The head dims that a format serves, in rising order."""
+    head_dim = functools.partial(library().thrud_format_head_dim, format_id(format))
+    return tuple(itertools.takewhile(bool, map(head_dim, itertools.count())))
+
+
+def check_layer(
+    format: str,
+    *,
+    kv_heads: int,
+    head_dim: int,
+    q_heads: int = 0,
+    v_head_dim: int = 0,
+    page_size: int = 0,
+) -> None:
+    """Raises a ValueError that names the limit, unless Thrud serves such an attention layer.
+
+    A `q_heads` or `page_size` of 0 is not checked, and a `v_head_dim` of 0 means `head_dim`.
+    """
+    layer = structs.Layer(
+        format=format_id(format),
+        q_heads=int32("q_heads", q_heads),
+        kv_heads=int32("kv_heads", kv_heads),
+        head_dim=int32("head_dim", head_dim),
+        v_head_dim=int32("v_head_dim", v_head_dim),
+        page_size=int32("page_size", page_size),
+    )
+    library().thrud_check_layer(ctypes.byref(layer))
 
 
 def page_bytes(format: str, page_size: int, kv_heads: int, head_dim: int) -> int:

@@ -36,6 +36,7 @@ FUNCTIONS = {
     "thrud_cache_bind": "status ptr ptr i64",
     "thrud_append": "status ptr ptr ptr ptr ptr",
     "thrud_read": "status ptr ptr ptr ptr ptr",
+    "thrud_expand": "status ptr ptr",
     "thrud_attention": "status ptr ptr",
     "thrud_attention_workspace_size": "status ptr ptr ptr",
     "thrud_attention_kernel_name": "status ptr ptr ptr i64",

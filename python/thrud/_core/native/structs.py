@@ -41,6 +41,10 @@ Cache = _struct(
     ptr v; i64 v_page_stride v_token_stride v_head_stride;
     ptr k_scale v_scale; i32 k_scale_per_head v_scale_per_head; ptr key_offset key_gain"""
 )
+ExpandArgs = _struct(
+    """i32 span_count; ptr cache spans page_table; i64 page_table_stride; i32 requests max_pages;
+    ptr k v"""
+)
 AttentionArgs = _struct(
     """i32 requests; ptr cache q out lse page_table; i64 page_table_stride;
     i32 max_pages max_q_len; ptr seq_lens q_starts k v slots; f32 scale softcap;
