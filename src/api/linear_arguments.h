@@ -14,7 +14,6 @@ LinearSettings checked_linear_settings(const thrud_linear_args& args);
 
 OverlappedProblem checked_overlapped(const thrud_linear_args& args, const thrud_chain_args* chain);
 
-QuantizeProblem checked_quantize(const thrud_weight* weight, thrud_dtype dtype, uint8_t* codes,
-                                 float* scales);
+QuantizeProblem checked_quantize(const thrud_quantize_args* args);
 
 }  // namespace thrud::api

@@ -257,6 +257,12 @@ thrud_status thrud_calibration_fit(const thrud_calibration_sums* sums, float* of
   });
 }
 
+int32_t thrud_weight_format_count(void) { return kWeightFormatCount; }
+
+const char* thrud_weight_format_name(thrud_weight_format format) {
+  return format >= 0 && format < kWeightFormatCount ? kWeightFormatNames[format] : nullptr;
+}
+
 thrud_status thrud_linear(const thrud_context* context, const thrud_linear_args* args) {
   return guarded([&] {
     const thrud_linear_args given = read_struct(args, "args");
@@ -288,14 +294,21 @@ thrud_status thrud_linear_overlapped(const thrud_context* context, const thrud_l
   });
 }
 
-thrud_status thrud_quantize_weight(const thrud_context* context, const thrud_weight* weight,
-                                   thrud_dtype dtype, uint8_t* codes, float* scales) {
+thrud_status thrud_quantize(const thrud_context* context, const thrud_quantize_args* args) {
   return guarded([&] {
-    const QuantizeProblem problem = checked_quantize(weight, dtype, codes, scales);
+    const QuantizeProblem problem = checked_quantize(args);
     const auto device = open_device(context);
     if (problem.n > 0) device->quantize(problem);
   });
 }
+
+// NOLINTBEGIN(readability-non-const-parameter): both arrays are written, through `args`.
+thrud_status thrud_quantize_weight(const thrud_context* context, const thrud_weight* weight,
+                                   thrud_dtype dtype, uint8_t* codes, float* scales) {
+  const thrud_quantize_args args{sizeof args, dtype, weight, THRUD_WEIGHT_FP8, 0, codes, scales};
+  return thrud_quantize(context, &args);
+}
+// NOLINTEND(readability-non-const-parameter)
 
 thrud_status thrud_plain_read(const thrud_context* context, const void* data, int64_t bytes) {
   return guarded([&] {

@@ -26,6 +26,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster = 1;  // Blocks along x that run together. Over 1 needs sm_90.
 };
 
 // Every kernel must call ptx::wait_for_predecessor() before it writes, or relies on what it reads.
@@ -36,15 +37,22 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
     allow_shared_memory(reinterpret_cast<const void*>(kKernel), queue.device);
     prepared[queue.device].store(true, std::memory_order_release);
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (queue.dependent_launch) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{grid.blocks,
                                   dim3(grid.threads),
                                   static_cast<size_t>(grid.shared_bytes),
                                   static_cast<cudaStream_t>(queue.stream),
-                                  &overlap,
-                                  queue.dependent_launch ? 1U : 0U};
+                                  attributes,
+                                  count};
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "to launch a kernel");
 }
 

@@ -11,31 +11,69 @@ double e2m1(int code) {
   return (code & 8) != 0 ? -kMagnitudes[code & 7] : kMagnitudes[code & 7];
 }
 
+double nvfp4(const uint8_t* values, int column, uint8_t scale) {
+  return e2m1(values[column / 2] >> (column % 2 * 4) & 15) * decode_e4m3(scale);
+}
+
+// The scales are an array [n / 128][k / 64][row % 32][row / 32 % 4][block % 4].
+uint8_t swizzled_scale(const Weight& weight, int row, int block) {
+  const int64_t tile = block / 4;
+  return weight.block_scales.row(row /
+                                 128)[((tile * 32 + row % 32) * 4 + row / 32 % 4) * 4 + block % 4];
+}
+
 double stored_weight(const Weight& weight, Dtype dtype, int row, int column) {
   const uint8_t* values = weight.values.row(row);
-  if (weight.format == WeightFormat::kPlain) return load_element(values, dtype, column);
-  if (weight.format == WeightFormat::kFp8) return decode_e4m3(values[column]);
-  return e2m1(values[column / 2] >> (column % 2 * 4) & 15) *
-         decode_e4m3(weight.block_scales.row(row)[column / kNvfp4Block]);
+  switch (weight.format) {
+    case WeightFormat::kPlain:
+      return load_element(values, dtype, column);
+    case WeightFormat::kFp8:
+      return decode_e4m3(values[column]);
+    case WeightFormat::kInt8:
+      return static_cast<int8_t>(values[column]);
+    case WeightFormat::kFp8Blocks:
+      return double{decode_e4m3(values[column])} *
+             load_element(weight.block_scales.row(row / kFp8Block), Dtype::kFp32,
+                          column / kFp8Block);
+    case WeightFormat::kNvfp4:
+      return nvfp4(values, column, weight.block_scales.row(row)[column / kNvfp4Block]);
+    case WeightFormat::kNvfp4Swizzled:
+      return nvfp4(values, column, swizzled_scale(weight, row, column / kNvfp4Block));
+  }
+  return 0;
+}
+
+// Column n of x weight^T + bias.
+std::vector<double> projected(const LinearProblem& problem, int n) {
+  const Weight& weight = problem.weight;
+  const double scale =
+      weight.scales != nullptr ? weight.scales[int64_t{n} * weight.scale_stride] : 1;
+  std::vector<double> values(weight.k);
+  for (int k = 0; k < weight.k; ++k) values[k] = stored_weight(weight, problem.dtype, n, k) * scale;
+  std::vector<double> sums(problem.rows);
+  for (int m = 0; m < problem.rows; ++m) {
+    for (int k = 0; k < weight.k; ++k) {
+      sums[m] += values[k] * load_element(problem.x.row(m), problem.dtype, k);
+    }
+    if (problem.bias != nullptr) sums[m] += load_element(problem.bias, problem.dtype, n);
+  }
+  return sums;
 }
 
 }  // namespace
 
 void linear(const LinearProblem& problem, double* out) {
-  const Weight& weight = problem.weight;
-  const Dtype dtype = problem.dtype;
-  std::vector<double> values(weight.k);
-  for (int n = 0; n < weight.n; ++n) {
-    const double scale =
-        weight.scales != nullptr ? weight.scales[int64_t{n} * weight.scale_stride] : 1;
-    for (int k = 0; k < weight.k; ++k) values[k] = stored_weight(weight, dtype, n, k) * scale;
+  const int columns = problem.columns();
+  for (int n = 0; n < columns; ++n) {
+    std::vector<double> y = projected(problem, n);
+    if (problem.gated) {
+      const std::vector<double> up = projected(problem, columns + n);
+      for (int m = 0; m < problem.rows; ++m) y[m] = y[m] / (1 + std::exp(-y[m])) * up[m];
+    }
     for (int m = 0; m < problem.rows; ++m) {
-      double sum = 0;
-      for (int k = 0; k < weight.k; ++k)
-        sum += values[k] * load_element(problem.x.row(m), dtype, k);
-      if (problem.bias != nullptr) sum += load_element(problem.bias, dtype, n);
-      if (problem.residual.data != nullptr) sum += load_element(problem.residual.row(m), dtype, n);
-      out[int64_t{m} * weight.n + n] = sum;
+      if (problem.residual.data != nullptr)
+        y[m] += load_element(problem.residual.row(m), problem.dtype, n);
+      out[int64_t{m} * columns + n] = y[m];
     }
   }
 }

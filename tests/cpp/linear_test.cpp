@@ -12,8 +12,9 @@ using Bytes = std::vector<uint8_t>;
 
 THRUD_TEST_SUITE(Linear, targets_for(THRUD_FORMAT_BF16));
 
-constexpr thrud_weight_format kFormats[] = {THRUD_WEIGHT_PLAIN, THRUD_WEIGHT_FP8,
-                                            THRUD_WEIGHT_NVFP4};
+bool is_nvfp4(thrud_weight_format format) {
+  return format == THRUD_WEIGHT_NVFP4 || format == THRUD_WEIGHT_NVFP4_SWIZZLED;
+}
 
 struct Shape {
   int rows;
@@ -21,12 +22,42 @@ struct Shape {
   int k;
   thrud_weight_format format = THRUD_WEIGHT_PLAIN;
   thrud_dtype dtype = THRUD_DTYPE_BF16;
+  bool gated = false;
+
+  [[nodiscard]] int columns() const { return gated ? n / 2 : n; }
+
+  [[nodiscard]] int block_scale_count() const {
+    if (format != THRUD_WEIGHT_NVFP4_SWIZZLED) return n * k / 16;
+    return thrud::ceil_div(n, 128) * thrud::ceil_div(k, 64) * 512;
+  }
+
+  [[nodiscard]] int scale_count() const {
+    return format == THRUD_WEIGHT_FP8_BLOCKS ? thrud::ceil_div(n, 128) * thrud::ceil_div(k, 128)
+                                             : n;
+  }
 };
 
-// The codes that are not NaN, and below 2 in magnitude as e4m3.
-Bytes codes(int count, uint64_t seed) {
+// By default, the codes that are not NaN and are below 2 in magnitude as e4m3.
+Bytes codes(int count, uint64_t seed, uint8_t mask = 0xBF) {
   Bytes all(count);
-  for (int i = 0; i < count; ++i) all[i] = hash(seed, i) & 0xBF;
+  for (int i = 0; i < count; ++i) all[i] = hash(seed, i) & mask;
+  return all;
+}
+
+Bytes weight_codes(const Shape& shape) {
+  if (shape.format != THRUD_WEIGHT_INT8 && !is_nvfp4(shape.format))
+    return codes(shape.n * shape.k, 5);
+  return codes(shape.n * shape.k / (is_nvfp4(shape.format) ? 2 : 1), 5, 0xFF);
+}
+
+// They differ, and bring every format's values to about 1.
+std::vector<float> scales_for(const Shape& shape) {
+  const float unit = shape.format == THRUD_WEIGHT_INT8 ? 1.0F / 128
+                     : is_nvfp4(shape.format)          ? 0.25F
+                                                       : 1;
+  std::vector<float> all(shape.scale_count());
+  for (size_t i = 0; i < all.size(); ++i)
+    all[i] = unit * static_cast<float>(hash(7, i) % 61 + 20) / 81;
   return all;
 }
 
@@ -37,15 +68,16 @@ struct Product {
         x(device, {shape.dtype, shape.rows, 1, shape.k}, noise_values(1)),
         plain(device, {shape.dtype, shape.n, 1, shape.k}, noise_values(2)),
         bias(device, {shape.dtype, 1, 1, shape.n}, noise_values(3)),
-        residual(device, {shape.dtype, shape.rows, 1, shape.n}, noise_values(4)),
-        out(device, {shape.dtype, shape.rows, 1, shape.n}),
-        values(device, codes(shape.n * shape.k / (shape.format == THRUD_WEIGHT_NVFP4 ? 2 : 1), 5)),
-        block_scales(device, codes(shape.n * shape.k / 16, 6)),
-        scales(device, std::vector<float>(shape.n, 0.75F)) {
+        residual(device, {shape.dtype, shape.rows, 1, shape.columns()}, noise_values(4)),
+        out(device, {shape.dtype, shape.rows, 1, shape.columns()}),
+        values(device, weight_codes(shape)),
+        block_scales(device, codes(shape.block_scale_count(), 6)),
+        scales(device, scales_for(shape)) {
     weight.format = shape.format;
     weight.n = shape.n;
     weight.k = shape.k;
-    weight.scale_per_row = 1;
+    weight.scale_per_row = shape.format == THRUD_WEIGHT_FP8_BLOCKS ? 0 : 1;
+    args.activation = shape.gated ? THRUD_ACTIVATION_SILU_GATE : THRUD_ACTIVATION_NONE;
     args.dtype = shape.dtype;
     args.rows = shape.rows;
     args.out = out.get()->data;
@@ -59,18 +91,22 @@ struct Product {
     const bool quantised = matrix.format != THRUD_WEIGHT_PLAIN;
     matrix.data = quantised ? values.data(side) : data(plain);
     if (quantised) matrix.scales = scales.data(side);
-    if (matrix.format == THRUD_WEIGHT_NVFP4) matrix.block_scales = block_scales.data(side);
+    if (is_nvfp4(matrix.format)) matrix.block_scales = block_scales.data(side);
     call.weight = &matrix;
     call.x = data(x);
     call.bias = data(bias);
     call.residual = data(residual);
   }
 
-  std::vector<double> reference() {
+  std::vector<double> reference(bool before_gate = false) {
     thrud_linear_args call = args;
     thrud_weight matrix = weight;
     point(call, matrix, Side::kHost);
-    std::vector<double> exact(args.rows * weight.n);
+    if (before_gate) {
+      call.activation = THRUD_ACTIVATION_NONE;
+      call.residual = nullptr;
+    }
+    std::vector<double> exact(args.rows * weight.n / (call.activation != 0 ? 2 : 1));
     check(thrud_linear_reference(&call, exact.data()));
     return exact;
   }
@@ -85,24 +121,39 @@ struct Product {
   thrud_linear_args args = THRUD_INIT(thrud_linear_args);
 };
 
-// Each output is within bf16's rounding, and float32's error in a sum of k terms.
+// Each output is within bf16's rounding, and float32's error in a sum of k terms. A gate multiplies
+// that error by `gains`.
 testing::AssertionResult is_near(const std::vector<double>& found, const std::vector<double>& exact,
-                                 int k) {
+                                 int k, const std::vector<double>& gains = {}) {
   for (size_t i = 0; i < exact.size(); ++i) {
-    if (std::abs(found.at(i) - exact[i]) <= std::abs(exact[i]) / 256 + 2e-6 * k) continue;
+    const double summing = 2e-6 * k * (gains.empty() ? 1 : gains[i]);
+    if (std::abs(found.at(i) - exact[i]) <= std::abs(exact[i]) / 256 + summing) continue;
     return testing::AssertionFailure()
            << "output " << i << " is " << found[i] << ", not " << exact[i];
   }
   return testing::AssertionSuccess();
 }
 
+// SiLU is no larger than its argument, and its slope is at most 1.1.
+std::vector<double> gate_gains(Product& product) {
+  if (product.args.activation == THRUD_ACTIVATION_NONE) return {};
+  const std::vector<double> y = product.reference(true);
+  const size_t half = product.weight.n / 2;
+  std::vector<double> gains(y.size() / 2);
+  for (size_t i = 0; i < gains.size(); ++i) {
+    const size_t at = i / half * half + i;
+    gains[i] = 1 + std::abs(y[at]) + 1.1 * std::abs(y[at + half]);
+  }
+  return gains;
+}
+
 testing::AssertionResult runs_right(Product& product) {
   check(product.launch());
-  return is_near(product.out.values(), product.reference(), product.weight.k);
+  return is_near(product.out.values(), product.reference(), product.weight.k, gate_gains(product));
 }
 
 TEST_P(Linear, SanitizeEveryKernel) {
-  for (const thrud_weight_format format : kFormats) {
+  for (thrud_weight_format format = 0; format < thrud_weight_format_count(); ++format) {
     for (const int rows : {3, 16, 70}) {
       Product product(device().with_workers(2), {rows, 75, 592, format});
       product.args.tile_rows = 20;
@@ -125,12 +176,14 @@ TEST_P(Linear, SanitizeTallFp8Passes) {
 }
 
 TEST_P(Linear, RandomShapesAndSettings) {
-  for (int seed = 0; seed < draws(40); ++seed) {
+  for (int seed = 0; seed < draws(120); ++seed) {
     Random random(seed);
-    const thrud_weight_format format = kFormats[random.between(0, 2)];
-    const int k = random.size_up_to(100) * (format == THRUD_WEIGHT_NVFP4 ? 16 : 8);
-    Product product(device(), {random.size_up_to(80), random.size_up_to(400), k, format,
-                               random.pick<thrud_dtype>({THRUD_DTYPE_BF16, THRUD_DTYPE_FP16})});
+    const thrud_weight_format format = random.between(0, thrud_weight_format_count() - 1);
+    const int k = random.size_up_to(100) * (is_nvfp4(format) ? 16 : 8);
+    const bool gated = random.one_in(3);
+    Product product(device(),
+                    {random.size_up_to(80), random.size_up_to(400) * (gated ? 2 : 1), k, format,
+                     random.pick<thrud_dtype>({THRUD_DTYPE_BF16, THRUD_DTYPE_FP16}), gated});
     thrud_linear_args& args = product.args;
     for (int32_t* setting : {&args.blocks, &args.tile_rows, &args.tile_depth, &args.stages}) {
       *setting = random.one_in(2) ? 0 : random.size_up_to(1000);
@@ -185,6 +238,32 @@ TEST_P(Linear, SanitizeQuantizing) {
   }
 }
 
+TEST_P(Linear, SanitizeQuantizingToInt8) {
+  Product product(device(), {2, 11, 72});
+  thrud_quantize_args args = THRUD_INIT(thrud_quantize_args);
+  args.weight = &product.weight;
+  args.format = THRUD_WEIGHT_INT8;
+  args.codes = product.values.data();
+  args.scales = product.scales.data();
+  check(thrud_quantize(&product.context, &args));
+  const std::vector<double> exact = product.plain.values();
+  const Bytes& stored = product.values.pull();
+  const std::vector<float>& scales = product.scales.pull();
+  for (size_t row = 0, i = 0; row < scales.size(); ++row) {
+    int largest = 0;
+    for (int k = 0; k < product.weight.k; ++k, ++i) {
+      const int code = int{static_cast<int8_t>(stored[i])};
+      largest = std::max(largest, std::abs(code));
+      ASSERT_NEAR(code, exact[i] / scales[row], 0.5001);
+    }
+    EXPECT_EQ(largest, 127);
+  }
+
+  args.format = THRUD_WEIGHT_NVFP4;
+  EXPECT_EQ(thrud_quantize(&product.context, &args), THRUD_UNSUPPORTED);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "not to nvfp4", thrud_last_error());
+}
+
 TEST_P(Linear, WaitsForWhatThePreviousKernelWrites) {
   if (!device().is_gpu()) GTEST_SKIP();
   for (const bool constant : {false, true}) {
@@ -207,7 +286,25 @@ TEST_P(Linear, BadArgumentsAreNamed) {
   };
   const std::pair<const char*, std::function<void(Product&)>> faults[] = {
       {"multiple of 8", [](Product& p) { p.weight.k = 12; }},
-      {"weight.format 3", [](Product& p) { p.weight.format = 3; }},
+      {"weight.format 6", [](Product& p) { p.weight.format = 6; }},
+      {"weight.scales is null",
+       [](Product& p) {
+         p.weight.format = THRUD_WEIGHT_FP8_BLOCKS;
+         p.weight.scale_per_row = 0;
+       }},
+      {"scale_per_row", [](Product& p) { p.weight.format = THRUD_WEIGHT_FP8_BLOCKS; }},
+      {"scale_stride", [](Product& p) { p.weight.scale_stride = 4; }},
+      {"swizzled",
+       [](Product& p) {
+         p.weight.format = THRUD_WEIGHT_NVFP4_SWIZZLED;
+         p.weight.block_scale_stride = 4;
+       }},
+      {"activation is 2", [](Product& p) { p.args.activation = 2; }},
+      {"two equal halves",
+       [](Product& p) {
+         p.args.activation = THRUD_ACTIVATION_SILU_GATE;
+         p.weight.n = 7;
+       }},
       {"weight.data is null", [](Product& p) { p.weight.data = nullptr; }},
       {"weight.scales", [](Product& p) { p.weight.scales = p.scales.data(); }},
       {"rows is -1", [](Product& p) { p.args.rows = -1; }},

@@ -69,8 +69,12 @@ inline void write_tile(const LinearProblem& problem, const float (*sums)[kBlockR
     Floats y = as<Floats>(_mm512_i32gather_ps(column, *sums + m, sizeof(float))) * scales + biases;
     if (problem.residual.data != nullptr)
       y += widened(problem.residual.row(first_x_row + m) + offset, live);
-    _mm256_mask_storeu_epi16(problem.out.row(first_x_row + m) + offset, live,
-                             as<__m256i>(_mm512_cvtneps_pbh(y)));
+    uint8_t* out = problem.out.row(first_x_row + m);
+    if (problem.gated) {
+      _mm512_mask_storeu_ps(reinterpret_cast<float*>(out) + first, live, y);
+    } else {
+      _mm256_mask_storeu_epi16(out + offset, live, as<__m256i>(_mm512_cvtneps_pbh(y)));
+    }
   }
 }
 

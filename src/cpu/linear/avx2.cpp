@@ -30,6 +30,10 @@ struct Isa {
     return as<HalfWidth>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
   }
 
+  static Ints widen_int8(const uint8_t* from) {
+    return as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+  }
+
   static Floats widen_fp16(HalfWidth codes) { return _mm256_cvtph_ps(as<__m128i>(codes)); }
 };
 

@@ -30,6 +30,10 @@ struct Isa {
     return as<HalfWidth>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
   }
 
+  static Ints widen_int8(const uint8_t* from) {
+    return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+  }
+
   static Floats widen_fp16(HalfWidth codes) { return _mm512_cvtph_ps(as<__m256i>(codes)); }
 };
 

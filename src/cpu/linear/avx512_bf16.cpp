@@ -57,20 +57,35 @@ struct Fp8Codec {
   }
 };
 
-void multiply(const LinearProblem& problem, Rows x, int first_row, int end_row) {
-  if (problem.weight.format == WeightFormat::kFp8) {
-    multiply_with<Fp8Codec>(problem, x, first_row, end_row);
-  } else {
-    multiply_with<PlainCodec>(problem, x, first_row, end_row);
+struct Int8Codec {
+  static constexpr int kBits = 8;
+  static constexpr float kFactor = 1;
+
+  static THRUD_INLINE Floats floats(const uint8_t* codes) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(codes)));
   }
+
+  static THRUD_INLINE Halves decode(const uint8_t* from, const uint8_t* /*scales*/, int /*k*/) {
+    return as<Halves>(_mm512_cvtne2ps_pbh(floats(from + kLanes), floats(from)));
+  }
+};
+
+template <class Body>
+void with_codec(WeightFormat format, const Body& body) {
+  if (format == WeightFormat::kFp8) return body(Fp8Codec{});
+  if (format == WeightFormat::kInt8) return body(Int8Codec{});
+  body(PlainCodec{});
+}
+
+void multiply(const LinearProblem& problem, Rows x, int first_row, int end_row) {
+  with_codec(problem.weight.format,
+             [&]<class Codec>(Codec) { multiply_with<Codec>(problem, x, first_row, end_row); });
 }
 
 void multiply_on_amx(const LinearProblem& problem, Rows x, int first_row, int end_row) {
-  if (problem.weight.format == WeightFormat::kFp8) {
-    amx::multiply_with<Fp8Codec>(problem, x, first_row, end_row);
-  } else {
-    amx::multiply_with<PlainCodec>(problem, x, first_row, end_row);
-  }
+  with_codec(problem.weight.format, [&]<class Codec>(Codec) {
+    amx::multiply_with<Codec>(problem, x, first_row, end_row);
+  });
 }
 
 constexpr LinearKernel kKernel{Isa::kOperandBytes, 1, prepare_with<PlainCodec>, multiply};

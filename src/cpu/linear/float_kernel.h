@@ -27,6 +27,22 @@ struct Fp8Codec {
   }
 };
 
+struct Fp8BlocksCodec : Fp8Codec {
+  static THRUD_INLINE Floats decode(const uint8_t* from, const uint8_t* scales, int k) {
+    return Fp8Codec::decode(from, scales, k) * load_element(scales, Dtype::kFp32, k / kFp8Block);
+  }
+};
+
+struct Int8Codec {
+  static constexpr int kBits = 8;
+  static constexpr float kFactor = 1;
+
+  static THRUD_INLINE Floats decode(const uint8_t* from, const uint8_t* /*scales*/, int /*k*/) {
+    return __builtin_convertvector(Isa::widen_int8(from), Floats);
+  }
+};
+
+template <WeightFormat kFormat>
 struct Nvfp4Codec {
   static constexpr int kBits = 4;
   static constexpr float kFactor = 1;
@@ -39,7 +55,10 @@ struct Nvfp4Codec {
     const Words magnitudes = codes & 7;
     constexpr uint32_t kHalf = 0x3F000000;  // The one subnormal.
     const Words bits = magnitudes < 2 ? -magnitudes & kHalf : (magnitudes << 22) + kHalf;
-    return as<Floats>(bits | (codes & 8) << 28) * decode_e4m3(scales[k / kNvfp4Block]);
+    const int block = k / kNvfp4Block;
+    const int scale_at =
+        block / kScaleWordBytes * scale_word_stride(kFormat) + block % kScaleWordBytes;
+    return as<Floats>(bits | (codes & 8) << 28) * decode_e4m3(scales[scale_at]);
   }
 };
 
@@ -52,8 +71,20 @@ inline void prepare_row(const LinearProblem& problem, int row, WrittenRows to) {
 }
 
 inline auto multiplier_for(WeightFormat format, Dtype dtype) {
-  if (format == WeightFormat::kFp8) return &multiply_with<Fp8Codec>;
-  if (format == WeightFormat::kNvfp4) return &multiply_with<Nvfp4Codec>;
+  switch (format) {
+    case WeightFormat::kFp8:
+      return &multiply_with<Fp8Codec>;
+    case WeightFormat::kFp8Blocks:
+      return &multiply_with<Fp8BlocksCodec>;
+    case WeightFormat::kInt8:
+      return &multiply_with<Int8Codec>;
+    case WeightFormat::kNvfp4:
+      return &multiply_with<Nvfp4Codec<WeightFormat::kNvfp4>>;
+    case WeightFormat::kNvfp4Swizzled:
+      return &multiply_with<Nvfp4Codec<WeightFormat::kNvfp4Swizzled>>;
+    case WeightFormat::kPlain:
+      break;
+  }
   if (dtype == Dtype::kBf16) return &multiply_with<PlainCodec<Dtype::kBf16>>;
   if (dtype == Dtype::kFp16) return &multiply_with<PlainCodec<Dtype::kFp16>>;
   return &multiply_with<PlainCodec<Dtype::kFp32>>;

@@ -11,6 +11,7 @@ inline constexpr int kPanelRows = 4;     // Rows of the weight that are multipli
 inline constexpr int kDirectXRows = 2;   // For these, the weight goes straight into registers.
 
 // x is made ready once: in the kernel's operand type, with rows padded by zeros to whole lines.
+// For a gated problem, multiply() stops before the gate, and writes both halves in float32.
 struct LinearKernel {
   int operand_bytes;
   int row_multiple;  // The prepared x has room for a multiple of this many rows.
@@ -21,7 +22,7 @@ struct LinearKernel {
 const LinearKernel& portable_linear();
 const LinearKernel& avx2_linear();  // x86-64 only, as are the next three.
 const LinearKernel& avx512_linear();
-const LinearKernel& avx512_bf16_linear();  // For bf16 x, and a plain or fp8 weight.
+const LinearKernel& avx512_bf16_linear();  // For bf16 x, and a weight with no block scales.
 const LinearKernel& amx_linear();          // For the same.
 
 }  // namespace thrud::cpu

@@ -20,16 +20,31 @@ const LinearKernel& kernel_for([[maybe_unused]] const LinearProblem& problem,
   if (set == InstructionSet::kAvx2) return avx2_linear();
   if (set == InstructionSet::kAvx512) {
     const bool pairs = problem.dtype == Dtype::kBf16 &&
-                       problem.weight.format != WeightFormat::kNvfp4 &&
+                       values_per_scale_word(problem.weight.format) == 0 &&
                        __builtin_cpu_supports("avx512bf16");
     if (!pairs) return avx512_linear();
     // For so few rows, codes are better decoded into registers than into tiles.
-    const bool direct = problem.weight.format == WeightFormat::kFp8 &&
+    const bool direct = problem.weight.format != WeightFormat::kPlain &&
                         problem.rows <= kDirectXRows && !row_invariant;
     return !direct && may_use_amx() ? amx_linear() : avx512_bf16_linear();
   }
 #endif
   return portable_linear();
+}
+
+// `sums` has both halves of each row, in float32.
+void write_gated(const LinearProblem& problem, const float* sums, const Options& options) {
+  const int columns = problem.columns();
+#pragma omp parallel for num_threads(options.threads) if (problem.rows > 1)
+  for (int row = 0; row < problem.rows; ++row) {
+    const float* halves = sums + int64_t{row} * problem.weight.n;
+    for (int n = 0; n < columns; ++n) {
+      float y = gate(halves[n], halves[columns + n]);
+      if (problem.residual.data != nullptr)
+        y += load_element(problem.residual.row(row), problem.dtype, n);
+      store_element(problem.out.row(row), problem.dtype, n, y);
+    }
+  }
 }
 
 }  // namespace
@@ -44,13 +59,17 @@ void linear(const LinearProblem& problem, bool row_invariant, const Options& opt
   std::vector<Line> memory(lines * groups * kernel.row_multiple);
   const WrittenRows prepared{memory.front().bytes, lines * kCacheLineBytes};
 
+  std::vector<float> before_gate(
+      problem.gated ? int64_t{std::min(problem.rows, kLinearXRows)} * weight.n : 0);
+
   const int panels = ceil_div(weight.n, kPanelRows);
   for (int first = 0; first < problem.rows; first += kLinearXRows) {
-    LinearProblem part = problem;
-    part.rows = std::min(problem.rows - first, kLinearXRows);
-    part.x = problem.x.from(first);
-    part.residual = problem.residual.from(first);
-    part.out = problem.out.from(first);
+    LinearProblem part = problem.slice(first, kLinearXRows);
+    if (problem.gated) {
+      part.out = {reinterpret_cast<uint8_t*>(before_gate.data()),
+                  weight.n * int64_t{sizeof(float)}};
+      part.residual = {};
+    }
     for (int row = 0; row < part.rows; ++row) kernel.prepare_row(part, row, prepared);
 
     const int64_t work = int64_t{weight.n} * weight.k * part.rows;
@@ -64,6 +83,7 @@ void linear(const LinearProblem& problem, bool row_invariant, const Options& opt
       kernel.multiply(part, {prepared.data, prepared.stride}, first_row_of(share),
                       first_row_of(share + 1));
     }
+    if (problem.gated) write_gated(problem.slice(first, kLinearXRows), before_gate.data(), options);
   }
 }
 
@@ -75,9 +95,10 @@ void quantize(const QuantizeProblem& problem, const Options& options) {
     for (int k = 0; k < problem.k; ++k) {
       largest = greater(largest, magnitude_bits(load_element(source, problem.dtype, k)));
     }
-    const float scale = problem.scales[row] = fp8_row_scale(largest);
+    const float scale = problem.scales[row] = row_scale(problem.format, largest);
     for (int k = 0; k < problem.k; ++k) {
-      problem.codes.row(row)[k] = fp8_code(load_element(source, problem.dtype, k), scale);
+      problem.codes.row(row)[k] =
+          weight_code(problem.format, load_element(source, problem.dtype, k), scale);
     }
   }
 }

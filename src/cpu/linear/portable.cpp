@@ -9,6 +9,7 @@ namespace thrud::cpu::linear_portable {
 
 // 16 bits for each lane.
 using HalfWidth = uint16_t __attribute__((vector_size(THRUD_VECTOR_BYTES / 2)));
+using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
 
 struct Isa {
   using Operand = Floats;
@@ -22,8 +23,11 @@ struct Isa {
   }
 
   static HalfWidth widen_signed_bytes(const uint8_t* from) {
-    using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
     return __builtin_convertvector(load<SignedBytes>(from), HalfWidth);
+  }
+
+  static Ints widen_int8(const uint8_t* from) {
+    return __builtin_convertvector(load<SignedBytes>(from), Ints);
   }
 
   static Floats widen_fp16(HalfWidth codes) {

@@ -136,7 +136,7 @@ inline void write_panel(const LinearProblem& problem, int first, int count, floa
       if (problem.residual.data != nullptr) {
         y += load_element(problem.residual.row(m), problem.dtype, first + n);
       }
-      store_element(problem.out.row(m), problem.dtype, first + n, y);
+      store_element(problem.out.row(m), problem.gated ? Dtype::kFp32 : problem.dtype, first + n, y);
     }
   }
 }
@@ -157,7 +157,7 @@ void multiply_with(const LinearProblem& problem, Rows x, int first_row, int end_
     StoredPanel<Codec> panel{{}, {}, problem.rows <= kDirectXRows ? weight.k / kValues : 0};
     for (int n = 0; n < kPanelRows; ++n) {
       panel.rows[n] = weight.values.row(first + lesser(n, count - 1));
-      panel.scales[n] = weight.block_scales.row(first + lesser(n, count - 1));
+      panel.scales[n] = weight.block_scales_of(first + lesser(n, count - 1));
     }
     if (panel.count > 0) {
       add_rows<kDirectXRows>(problem.rows, panel, x, sums,

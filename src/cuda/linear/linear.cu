@@ -42,6 +42,9 @@ auto launcher_for(WeightFormat format, const LinearTiles& tiles) {
 
 void linear(const LinearProblem& problem, const LinearLaunch& plan, const Queue& queue) {
   constexpr int kMaxGridRows = 65535;
+  if (problem.gated || problem.weight.format > WeightFormat::kNvfp4) {
+    fail(Fault::kUnsupported, "this weight format or activation has no CUDA kernel");
+  }
   const LinearTiles& tiles = plan.tiles;
   const auto launcher = problem.dtype == Dtype::kBf16
                             ? launcher_for<Dtype::kBf16>(problem.weight.format, tiles)

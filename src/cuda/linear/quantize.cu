@@ -17,10 +17,11 @@ __global__ void quantize_rows(const QuantizeProblem problem) {
   for (int k = ptx::lane_index(); k < problem.k; k += ptx::kWarpSize) {
     largest = greater(largest, magnitude_bits(load_element(source, problem.dtype, k)));
   }
-  const float scale = fp8_row_scale(__reduce_max_sync(ptx::kAllLanes, largest));
+  const float scale = row_scale(problem.format, __reduce_max_sync(ptx::kAllLanes, largest));
   if (ptx::lane_index() == 0) problem.scales[row] = scale;
   for (int k = ptx::lane_index(); k < problem.k; k += ptx::kWarpSize) {
-    problem.codes.row(row)[k] = fp8_code(load_element(source, problem.dtype, k), scale);
+    problem.codes.row(row)[k] =
+        weight_code(problem.format, load_element(source, problem.dtype, k), scale);
   }
 }
 
