@@ -82,13 +82,14 @@ def test_exactly_the_size_is_kept(tmp_path_factory, ids, size):
         (MJOLNIRS | {"format": "mjolnir.draft_vocab/2"}, "it is mjolnir.draft_vocab/2"),
         ({"format": "mjolnir.kv_scales/2"}, "it is neither a draft vocabulary nor a list"),
         (5, "it is neither a draft vocabulary nor a list"),
-        (OURS | {"tokens": None}, "it has no list of tokens"),
-        ([], "it has no list of tokens"),
-        ([1, "the"], "entry 2 of its tokens is 'the', not a token id"),
-        ([1, 2.5], "entry 2 of its tokens is 2.5"),
-        ([True], "entry 1 of its tokens is True"),
+        (OURS | {"tokens": None}, "Expected `array`, got `null` - at `$.tokens`"),
+        ([], "it has no tokens"),
+        ([1, "the"], "Expected `int`, got `str` - at `$[1]`"),
+        ([1, 2.5], "Expected `int`, got `float`"),
+        ([True], "Expected `int`, got `bool`"),
+        ([1, 2**61], f"{2**61} is too large"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_damaged_file_is_refused_by_name(tmp_path, content, reason):
     path = saved(tmp_path, content)

@@ -9,6 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+import thrud
 from thrud.cli import build_app
 
 APP = build_app()
@@ -34,15 +35,28 @@ def test_help_has_an_example(words):
     parse(example)
 
 
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_help_lists_each_options_values(words):
+    values = {"--kv": thrud.formats(), "--device": ["cpu", "cuda:N"], "--dtype": ["bf16", "fp16"]}
+    values |= {"--platform": ["orin", "thor", "spark"], "--lm-head": ["fp8", "int8"]}
+    command = ROOT.commands[words[0]]
+    for option in command.commands[words[1]].params if words[1:] else command.params:
+        assert option.help
+        assert not [word for word in values.get(option.opts[0], ()) if word not in option.help]
+
+
 def test_help_imports_no_command():
     command = [sys.executable, "-X", "importtime", "-m", "thrud", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(words[0] in done.stdout for words in COMMANDS)
-    assert not re.findall(r"\| +(torch|yaml|rich|thrud\.cli\.\w+)$", done.stderr, re.MULTILINE)
+    assert not re.findall(
+        r"\| +(torch|yaml|rich|thrud\.cli\.(?!errors)\w+)$", done.stderr, re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize(
-    "line", ["serve absent.yaml", "serve", "platform --arch 9", "bench plot absent -o a.svg"]
+    "line",
+    ["serve ~nobody_here/x.yaml", "serve", "platform --arch 9", "bench plot absent -o a.svg"],
 )
 def test_a_mistake_is_one_line(line):
     command = [sys.executable, "-m", "thrud", *line.split()]

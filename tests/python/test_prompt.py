@@ -32,21 +32,21 @@ def test_files_read_alike_however_they_were_saved(tmp_path, mark, encoding, line
     ("data", "message"),
     [
         (b" \r\n", "is empty"),
-        ("Größe".encode("cp1252"), "is not UTF-8 text at byte 2"),
-        ("text".encode("utf-16-le"), "holds zero bytes"),
+        ("Größe".encode("cp1252"), "is not UTF-8 text"),
+        (b"text\0", "holds zero bytes"),
         (b"a" * (MAX_PROMPT_BYTES + 1), "is larger than the limit of 16 MiB"),
     ],
-    ids=["empty", "cp1252", "unmarked", "large"],
+    ids=["empty", "cp1252", "zero", "large"],
 )
 def test_a_bad_file_is_named(tmp_path, data, message):
     file = tmp_path / "prompt.txt"
     file.write_bytes(data)
-    with pytest.raises(ValueError, match=rf"prompt\.txt {message}"):
+    with pytest.raises(ValueError, match=rf"prompt\.txt(:1)?: it {message}"):
         read_prompt(file=file)
 
 
 def test_a_missing_file_or_two_prompts_are_refused(tmp_path):
-    with pytest.raises(OSError, match=r"absent\.txt: No such file"):
+    with pytest.raises(ValueError, match=r"absent\.txt: there is no such file"):
         read_prompt(file=tmp_path / "absent.txt")
     with pytest.raises(ValueError, match="not both"):
         read_prompt("text", tmp_path)

@@ -1,11 +1,13 @@
 """`thrud serve` up to the moment that vLLM starts. tests/vllm/test_thrud_serve.py goes on."""
 
+import inspect
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -17,7 +19,9 @@ from thrud import serve
 from thrud._files import settings as files
 from thrud._files.mjolnir import names
 from thrud.cli import build_app
+from thrud.integrations.vllm import settings
 from thrud.tools.common import platforms
+from thrud.tools.serve.variables import VARIABLES
 
 CONFIG = """\
 model: some/model
@@ -85,6 +89,7 @@ def test_a_folder_is_read_whole(folder):
         "max-num-seqs": 2,
         "gpu-memory-utilization": 0.8,
         "enforce-eager": False,
+        "mm-encoder-attn-backend": "TORCH_SDPA",
         "chat-template": str(folder.parents[1] / "chat.jinja"),
         "compilation-config": {"mode": 3, "custom_ops": ["c"]},
         "speculative-config": {
@@ -160,6 +165,7 @@ def test_files_as_people_save_them(folder, encoding, newline, config, env):
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i in range(1, 12))
+LONG_ALIASES = f"model: m\na: &a {'x' * 60_000}\nb: [{'*a,' * 19_000}]"
 
 
 @pytest.mark.parametrize(
@@ -176,6 +182,16 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i
         ("config.yaml", "model: m\nx: " + "[" * 5000, r"config.yaml:2: .*limit of 32 levels"),
         ("config.yaml", "model: m\nx: &x [*x]\n", r"config.yaml:2: .*limit of 32 levels"),
         ("config.yaml", BOMB, r"config.yaml:\d+: .*limit of 20,000 values"),
+        ("config.yaml", LONG_ALIASES, r"config.yaml:\d+: .* 262,144 characters"),
+        ("config.yaml", "x: " + "1:" * 60_000 + "1", r"config.yaml:1: .*limit of 256 characters"),
+        ("config.yaml", "model: m\nconfig: b.yaml", r"config.yaml:2: vLLM reads no config"),
+        ("config.yaml", "model: m\nkv-cache-dtype: fp6", r"config.yaml:2: .*fp6 is fp6_e2m3"),
+        ("config.yaml", "model: m\nadditional-config: {thrud_linear: 2}", r"yaml:2: THRUD_LINEAR"),
+        (".env", "A=1\nTHRUD_LM_HEAD=fp9", r"\.env:2: THRUD_LM_HEAD is 'fp9', but must be int8"),
+        (".env", "MJOLNIR_LM_HEAD=fp9", r"\.env:1: THRUD_LM_HEAD is 'fp9'"),
+        (".env", "THRUD_DRAFT_VOCAB_SIZE=many", r"\.env:1: .*must be a number of tokens"),
+        (".env", "THRUD_LINEAR_TABLE=~nobody_here/t", r"\.env:1: there is no file ~nobody_here/t"),
+        (".env", "A=b" + " " * 100_000 + "c", r"\.env:1: .*limit of 256 blanks"),
         ("config.yaml", "#" * 2**18, r"config.yaml: .*limit of 128 KiB"),
         ("config.yaml", "", r"NAME names no model"),
         ("config.yaml", None, r"NAME has no config.yaml"),
@@ -290,6 +306,107 @@ def test_presets(tmp_path, monkeypatch):
         plan("qwen3.8-27b-mtp3-vocab32k")
     with pytest.raises(ValueError, match=r"is it qwen3\.8-27b-mtp3\?"):
         plan("qwen3.8-27b-mtp")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "note"),
+    [
+        ("config.yaml", "model: m\nkv-cache-dtype: nvfp4", "yaml:2: Thrud reads .* not 'nvfp4'"),
+        ("config.yaml", "model: m\nspeculative-config: {kv_cache_dtype: x}", "yaml:2: .* not 'x'"),
+        ("config.yaml", "model: m\nmax_num_seqs: 1\nmax-num-seqs: 2", "yaml:2: .*again on line 3"),
+        ("config.yaml", "model: m\na:\n b: 1\n b: 2", "yaml:3: 'b' is set again on line 4"),
+        ("config.yaml", "model: m\nseed:", "yaml:2: seed has no value"),
+        ("config.yaml", "model: m", "THRUD_DRAFT_VOCAB has no effect"),
+        ("config.yaml", "model: m\nkv-cache-dtype: fp8", "scales went unused, as the cache is not"),
+        ("config.yaml", "model: m\nadditional-config: {thrud_head: fp8}", "no setting THRUD_HEAD"),
+        (".env", "A=1\nA=2", "env:1: 'A' is set again on line 2"),
+        (".env", "THRUD_LMHEAD=fp8", "no setting THRUD_LMHEAD; is it THRUD_LM_HEAD"),
+        (".env", "THRUD_BANNER=never", "THRUD_BANNER is 'never', where 1 or 0"),
+        (".env", "THRUD_FALLBACK=TRITON", "THRUD_FALLBACK is 'TRITON'"),
+        (".env", "A=1", "draft_vocab.json is not used"),
+        ("platforms/Thor.yml", "seed: 1", "ignored platforms/Thor.yml in"),
+        ("env.txt", "A=1", "ignored env.txt in"),
+    ],
+)
+def test_nothing_is_passed_over_in_silence(folder, name, content, note):
+    assert not re.search(note, "\n".join(plan(folder).notes))
+    (folder / name).write_text(content)
+    assert re.search(note, "\n".join(plan(folder).notes))
+
+
+def test_every_variable_that_thrud_reads_is_checked():
+    source = "".join(path.read_text() for path in Path(serve.__file__).parent.rglob("*.py"))
+    read = set(re.findall(r'"(THRUD_[A-Z_]*[A-Z])"', source))
+    read |= {key.upper() for key in re.findall(r'= "(thrud_\w+)"', inspect.getsource(settings))}
+    assert read - {"THRUD_GOOGLETEST"} <= VARIABLES.keys()
+
+
+@pytest.mark.parametrize("target", ["some/model", "qwen3.8-27b-mtp3"])
+@pytest.mark.parametrize("platform", ["orin", "thor", "sm_101", "spark", "hopper", "b200"])
+def test_a_board_gets_defaults_that_can_run(target, platform):
+    found = plan(target, platform=platform)
+    flags = dict(zip(found.command[3::2], found.command[4::2], strict=False))
+    options = {name.lstrip("-"): str(value) for name, value in (flags | found.options).items()}
+    thor, preset = platform in ("thor", "sm_101"), "/" not in target
+    shares_memory = platform not in ("hopper", "b200")
+    assert options.get("gpu-memory-utilization") == ("0.8" if shares_memory or preset else None)
+    assert options.get("gdn-prefill-backend") == ("cutedsl" if thor and preset else None)
+    fallback = "TRITON_ATTN" if thor or platform == "spark" else None
+    assert found.environment.get("THRUD_FALLBACK") == fallback
+
+
+@pytest.mark.parametrize("flag", ["--gpu_memory_utilization=0.5", "--kv-cache-memory-bytes=8G"])
+def test_a_boards_defaults_yield_to_the_user(flag):
+    environment = {"THRUD_ARCH": "thor", "THRUD_FALLBACK": "FLASHINFER"}
+    found = plan("some/model", flag, environment=environment)
+    assert "0.8" not in found.command
+    assert "TORCH_SDPA" in found.command
+    assert "THRUD_FALLBACK" not in found.environment
+
+
+def dry_run(*words):
+    result = CliRunner().invoke(build_app(), ["serve", "--dry-run", *map(str, words)])
+    assert result.exit_code == 0, result.exception
+    return result.stdout
+
+
+def test_vllms_flags_need_no_separator():
+    flags = ["--port", "8001", "-sc.method=ngram", "-tp", "2", "--seed", "-1", "--enforce-eager"]
+    mixed = dry_run("--kv=fp8", "a/b", *flags[:2], "--json", *flags[2:], "--platform", "ada")
+    assert json.loads(mixed)["command"][-10:] == [*flags, "--kv-cache-dtype", "fp8"]
+    assert mixed == dry_run("a/b", "--kv", "fp8", "--json", "--platform", "ada", "--", *flags)
+
+
+SECRETS = """\
+model: m
+api-key: [hidden, hidden]
+model-loader-extra-config: {aws_secret_access_key: hidden, AWS_ACCESS_KEY_ID: hidden, threads: 7}
+kv-transfer-config: '{"extra": {"servers": [{"apiKey": "hidden", "url": "redis://:hidden@h"}]}}'
+kv-events-config.password: hidden
+download-dir: https://example.com:8443/models?sig=hidden
+compilation-config: {pass_config: {fuse: shown}}
+speculative-config: {num_speculative_tokens: 77}
+"""
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_secrets_are_masked_wherever_they_are(folder, form):
+    (folder / "config.yaml").write_text(SECRETS)
+    (folder / ".env").write_text(
+        "OTEL_HEADERS=a=hidden\nDB='host=h password=hidden'\nPGPASSWORD=hidden"
+    )
+    flags = [
+        "--api-key",
+        "hidden",
+        "-hidden",
+        "--hf-token=hidden",
+        "--x",
+        '{"a": {"token": "hidden"}}',
+    ]
+    printed = dry_run(folder, *form, *flags, "--x.secret", "hidden", "--port", "8001")
+    assert "hidden" not in printed
+    assert all(part in printed for part in ("threads", "shown", "77", "8001", "redis://"))
+    assert plan(folder, *flags).options["api-key"] == ["hidden"] * 2
 
 
 def test_a_dry_run_prints_everything_but_secrets_and_writes_nothing(folder, tmp_path):

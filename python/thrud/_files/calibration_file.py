@@ -34,15 +34,14 @@ _WEIGHTS, _DRAFT_WEIGHTS = "weights.", "draft.weights."
 class CalibrationFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not path.is_file():
-            raise self._error("there is no such file")
-        try:
-            with safetensors.safe_open(path, framework="pt") as file:
-                self._metadata: dict[str, str] = file.metadata() or {}
-                self._check_version()
-                self._tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except safetensors.SafetensorError as error:
-            raise self._error(f"it is cut short, or not safetensors ({error})") from None
+        with reading(path, remedy=_REMEDY):
+            try:
+                with safetensors.safe_open(path, framework="pt") as file:
+                    self._metadata: dict[str, str] = file.metadata() or {}
+                    self._check_version()
+                    self._tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"it is cut short, or not safetensors ({error})") from None
 
     @property
     def fingerprint(self) -> str:
@@ -79,12 +78,13 @@ class CalibrationFile:
             parts.append(self._tensors[name])
         try:
             return thrud.Calibration(*parts)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise self._error(f"{key}: {error}") from None
 
     def _check_weights(self, model: Identity, prefix: str, whose: str) -> None:
         recorded = {name: sums for name, sums in self._tensors.items() if name.startswith(prefix)}
-        same = compare(recorded, model.sketches)
+        with reading(self.path, remedy=_REMEDY):
+            same = compare(recorded, model.sketches)
         for name in same:
             if not same[name]:
                 layer, _, weight = name.partition(".")
@@ -100,10 +100,10 @@ class CalibrationFile:
             raise self._error("it is not a Thrud calibration file")
         if (version := self._metadata.get("version")) != str(VERSION):
             reason = f"it has version {version}, and this release reads version {VERSION}"
-            raise BadFileError(f"{self.path}: {reason}; upgrade Thrud, or {_REMEDY}")
+            raise BadFileError.at(self.path, reason, f"upgrade Thrud, or {_REMEDY}")
 
     def _error(self, reason: str) -> BadFileError:
-        return BadFileError(f"{self.path}: {reason}; {_REMEDY}")
+        return BadFileError.at(self.path, reason, _REMEDY)
 
 
 Source = CalibrationFile | KvScales

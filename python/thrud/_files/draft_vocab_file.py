@@ -8,11 +8,12 @@ import itertools
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from thrud._files.mjolnir.draft_vocab import is_draft_vocab as is_mjolnirs
 from thrud._files.outputs import json_kind
+from thrud._files.reading import checked, read_json, reading
 
 FORMAT = "thrud.draft_vocab"
 VERSION = 1
@@ -23,15 +24,22 @@ MAX_BYTES = 64 * 2**20
 _REMEDY = 'make a new one with "thrud draft-vocab", or unset THRUD_DRAFT_VOCAB'
 
 
+@dataclass
+class _Content:
+    tokens: list[int]
+    model: str | None = None
+
+
 class DraftVocabFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            document = _parse(path)
-            self.ranking = _ranking(document)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}; {_REMEDY}") from None
-        self.model = document.get("model")
+        with reading(path, remedy=_REMEDY):
+            content = _parse(read_json(path, limit=MAX_BYTES))
+            if not content.tokens:
+                raise ValueError("it has no tokens")
+            if (largest := max(content.tokens, key=abs)).bit_length() > 32:
+                raise ValueError(f"{largest} is too large to be a token id")
+        self.ranking, self.model = list(dict.fromkeys(content.tokens)), content.model
 
     def expect_model(self, *names: str) -> None:
         """Only warns, since one model goes by many names and paths."""
@@ -61,31 +69,13 @@ def encode(ranking: Sequence[int], *, model: str, notes: Mapping[str, object]) -
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise ValueError("there is no such file")
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    try:
-        document = json.loads(path.read_bytes())  # Given bytes, it knows BOMs and UTF-16.
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is cut short, or not JSON ({error})") from None
+def _parse(document: object) -> _Content:
     if isinstance(document, list):
-        return {"tokens": document}
+        return _Content(checked(list[int], document))
     if not isinstance(document, dict) or not (
         document.get("format") == FORMAT or is_mjolnirs(document)
     ):
         raise ValueError("it is neither a draft vocabulary nor a list of token ids")
     if document["format"] == FORMAT and str(version := document.get("version")) != str(VERSION):
         raise ValueError(f"it has version {version!r}, and this release reads version {VERSION}")
-    return document
-
-
-def _ranking(document: Mapping[str, Any]) -> list[int]:
-    tokens = document.get("tokens")
-    if not isinstance(tokens, list) or not tokens:
-        raise ValueError("it has no list of tokens")
-    for place, token in enumerate(tokens, 1):
-        if type(token) is not int:
-            raise ValueError(f"entry {place} of its tokens is {token!r:.40}, not a token id")
-    return list(dict.fromkeys(tokens))
+    return checked(_Content, document)

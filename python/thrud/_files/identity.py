@@ -70,4 +70,4 @@ def _by_layer(sketches: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool((a - b).norm() <= _TOLERANCE * b.norm())
+    return a.shape == b.shape and bool((a.float() - b).norm() <= _TOLERANCE * b.float().norm())

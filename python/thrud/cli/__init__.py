@@ -11,6 +11,7 @@ import thrud
 from thrud.cli.errors import in_one_line
 
 # Each command's module in this package, whose function has the command's name, and its summary.
+# A module's `Command`, if it has one, parses its words.
 _COMMANDS = {
     "serve": ("serve", "Start vLLM with Thrud on."),
     "generate": ("generate", "Answer a prompt with a transformers model."),
@@ -56,10 +57,11 @@ def _group(
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, (module, short_help) in commands.items():
-        function = _only_listed
+        function, parser = _only_listed, None
         if wanted is None or name in wanted:
-            function = vars(importlib.import_module(f"thrud.cli.{module}"))[name.replace("-", "_")]
-        group.command(name, short_help=short_help)(function)
+            names = vars(importlib.import_module(f"thrud.cli.{module}"))
+            function, parser = names[name.replace("-", "_")], names.get("Command")
+        group.command(name, short_help=short_help, cls=parser)(function)
     return group
 
 

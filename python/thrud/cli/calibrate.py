@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from thrud._files.outputs import check_output
+from thrud.cli import choices
 from thrud.tools.common.locate import check_model_exists
 from thrud.tools.common.texts import read_documents
 
@@ -23,9 +24,7 @@ def calibrate(
         Path | None,
         typer.Option(help="A YAML file, config folder or preset, to run in vLLM with its drafter."),
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
-    ] = None,
+    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
 ) -> None:
     """Save a model's calibration, for THRUD_CALIBRATION or thrud.enable(calibration=...).
 

@@ -9,6 +9,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from thrud.cli import choices
+
 
 def draft_vocab(
     model: Annotated[
@@ -26,9 +28,7 @@ def draft_vocab(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.8,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
-    ] = None,
+    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Rank the tokens of a model's own replies, for THRUD_DRAFT_VOCAB.

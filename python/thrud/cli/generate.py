@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from thrud.cli import choices
 from thrud.tools.common.locate import check_model_exists
 from thrud.tools.common.prompt import read_prompt
 
@@ -19,14 +20,12 @@ def generate(
     prompt_file: Annotated[
         Path | None, typer.Option("--prompt-file", "-f", help="Read the prompt from this file.")
     ] = None,
-    kv: Annotated[str, typer.Option(help="fp6, k6v4, int4, fp8, bf16 or fp16.")] = "fp6",
+    kv: Annotated[str, typer.Option(help=f"One of {choices.FORMATS}.")] = "fp6",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
-    ] = None,
+    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
 ) -> None:
     """Answer a prompt with a transformers model whose KV cache is Thrud's.
 

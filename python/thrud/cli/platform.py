@@ -7,12 +7,16 @@ from typing import Annotated
 import typer
 
 import thrud
+from thrud.cli import choices
 from thrud.cli.tables import print_table
 
 PlatformFlag = Annotated[
     str | None,
     typer.Option(
-        "--platform", "--arch", help="Such as thor or sm_110. Wins over THRUD_ARCH and the device."
+        "--platform",
+        "--arch",
+        help=f"One of {choices.PLATFORMS}; or a capability, such as sm_110. Wins over "
+        "THRUD_ARCH and the device.",
     ),
 ]
 

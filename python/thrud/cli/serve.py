@@ -1,17 +1,44 @@
 """`thrud serve`."""
 
+import itertools
 import json
 import shlex
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from thrud.cli import choices
 from thrud.cli.platform import PlatformFlag
 from thrud.cli.tables import print_table
+from thrud.tools.common.vllm.masking import masked, masked_words
 
 if TYPE_CHECKING:
     from thrud.serve import Plan
+
+
+class Command(TyperCommand):
+    """Leaves to vLLM each word that is not one of this command's options, and all after `--`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {
+            flag: option
+            for option in self.get_params(ctx)
+            for flag in option.opts
+            if flag.startswith("-")
+        }
+        ours, theirs, words = [], [], iter(args)
+        for word in words:
+            flag, equals, _ = word.partition("=")
+            if word == "--":
+                theirs += words
+            elif flag in options:
+                has_value = not equals and not getattr(options[flag], "is_flag", False)
+                ours += [word, *itertools.islice(words, int(has_value))]
+            else:
+                theirs.append(word)
+        return super().parse_args(ctx, [*ours, "--", *theirs] if theirs else ours)
 
 
 def serve(
@@ -23,11 +50,12 @@ def serve(
     ] = None,
     flags: Annotated[
         list[str] | None,
-        typer.Argument(metavar="-- VLLM_FLAGS", help="They win over the config's options."),
+        typer.Argument(metavar="VLLM_FLAGS", help="Passed to vLLM. They win over the config."),
     ] = None,
     *,
     kv: Annotated[
-        str | None, typer.Option(help="The cache format. By default the config's, or else fp6.")
+        str | None,
+        typer.Option(help=f"One of {choices.FORMATS}. By default the config's, or else fp6."),
     ] = None,
     platform: PlatformFlag = None,
     dry_run: Annotated[
@@ -42,7 +70,7 @@ def serve(
 ) -> None:
     """Start `vllm serve` with Thrud on.
 
-    Example: thrud serve HuggingFaceTB/SmolLM2-135M-Instruct -- --port 8001
+    Example: thrud serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8001
     """
     from thrud import serve as tool
 
@@ -69,15 +97,16 @@ def _print_presets(presets: dict[str, str], as_json: bool) -> None:
 
 
 def _print_plan(plan: "Plan", as_json: bool) -> None:
-    from thrud.tools.serve.planning import to_yaml, without_secrets
+    from thrud.tools.serve.planning import to_yaml
 
-    environment, options = without_secrets(plan.environment), without_secrets(plan.options)
+    environment, options = masked(plan.environment), masked(plan.options)
+    command = masked_words(plan.command)
     if as_json:
-        report = {"kind": "thrud serve", "version": 1, "command": plan.command}
+        report = {"kind": "thrud serve", "version": 1, "command": command}
         report |= {"environment": environment, "unset": plan.unset, "config": options}
         print(json.dumps(report | {"notes": plan.notes}, indent=1))
         return
-    print("# Command", shlex.join(plan.command), "\n# Environment", sep="\n")
+    print("# Command", shlex.join(command), "\n# Environment", sep="\n")
     for name, value in environment.items():
         print(f"{name}={shlex.quote(value)}")
     if plan.unset:

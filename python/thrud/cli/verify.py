@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from thrud.cli import choices
 from thrud.cli.tables import print_table
 
 if TYPE_CHECKING:
@@ -16,10 +17,10 @@ _FAILURES_SHOWN = 20
 
 
 def verify(
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
-    ] = None,
-    kv: Annotated[str, typer.Option(help="Formats, with commas. By default all.")] = "",
+    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
+    kv: Annotated[
+        str, typer.Option(help=f"Any of {choices.FORMATS}, with commas. By default all.")
+    ] = "",
     speed: Annotated[bool, typer.Option(help="Also time Thrud beside a plain read.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:

@@ -136,7 +136,7 @@ def test_a_short_text_is_scored_whole(folder, tmp_path):
         (["--context", "long"], "such as 3000 or 8K"),
         (["--context", "1K", "--text", "short.txt"], "needs more text than these 20 tokens"),
         (["--text", "tiny.txt"], "has 2 tokens"),
-        (["--text", "none.txt"], "cannot read none.txt"),
+        (["--text", "none.txt"], "none.txt: there is no such file"),
         (["--text", "short.txt", "--json", "short.txt"], "would overwrite"),
         (["--tokens", "3"], "too few"),
         (["--plot", "plot.bmp"], "must end in"),

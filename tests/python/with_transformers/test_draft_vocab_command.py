@@ -90,7 +90,7 @@ def test_mistakes_are_named_and_the_old_file_is_kept(folder, tmp_path):
         ([], "give either a model"),
         ([folder, "--config", one], "give either a model"),
         ([folder, "--prompts", one], "needs two different prompts"),
-        ([folder, "--prompts", long], "prompt 2 has 301 tokens, but the model has only 256"),
+        ([folder, "--prompts", long], "prompt 2 is too long: the model has only 256"),
         ([folder, "--prompts", out], "would overwrite"),
         ([folder, "--out", folder / "model.safetensors"], "is not a `thrud.draft_vocab` file"),
         ([folder, "--out", tmp_path / "no/file"], "not a writable folder"),

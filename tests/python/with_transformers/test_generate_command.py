@@ -89,8 +89,8 @@ def test_a_reply_stops_at_the_last_position(run, folder):
         ([PROMPT, "--device", "gpu"], "'gpu' is not cpu, cuda"),
         ([PROMPT, "--device", "cuda:99"], "(?i:cuda)"),
         ([PROMPT, "--temperature", "1e-40"], "temperature"),
-        (["w9 " * 5000], "5002 tokens.* only 4096 positions"),
-        ([], "standard input is empty"),
+        (["w9 " * 5000], "too long.* only 4,096 positions"),
+        ([], "standard input: it is empty"),
     ],
 )
 def test_a_mistake_is_one_line(run, folder, arguments, message):

@@ -67,7 +67,7 @@ def test_a_drafter_and_its_target_keep_their_own_layers(write):
     ("layers", "fields", "reason"),
     [
         ({NAME: CHANNELS}, {"format": "mjolnir.kv_scales/3"}, "format is 'mjolnir.kv_scales/3'"),
-        ({NAME: CHANNELS}, {"amax": []}, 'no "amax"'),
+        ({NAME: CHANNELS}, {"amax": []}, "Expected `object`, got `array`"),
         ({"model.layers.1.attn": CHANNELS}, {}, "layers.11 is missing"),
         ({NAME: CHANNELS, "other.11.attn": CHANNELS}, {}, "could be any of"),
         ({NAME: CHANNELS * 2}, {}, rf"{NAME} has shape \[4, 4\], but the model has 2 KV heads"),

@@ -25,6 +25,12 @@ class Folder:
     def has_overlays(self) -> bool:
         return any((self.path / "platforms").glob("*.yaml"))
 
+    def entries(self) -> list[Path]:
+        """What is in the folder, and in its `platforms`."""
+        platforms = self.path / "platforms"
+        inside = list(platforms.iterdir()) if platforms.is_dir() else []
+        return sorted({*self.path.iterdir(), *inside} - ({platforms} if inside else set()))
+
     def scales(self) -> list[Path]:
         places = self._model / "kv_scales.json", self._model / f"{self.path.name}.kv_scales.json"
         newer = self._model / "kv_scales"

@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 import thrud
 from thrud._files.identity import Identity
-from thrud._files.reading import BadFileError
+from thrud._files.reading import BadFileError, checked, read_json, reading
 
 FORMATS = ("mjolnir.kv_scales/1", "mjolnir.kv_scales/2")
 MAX_BYTES = 2**27
@@ -26,22 +27,22 @@ _DRAFTER = re.compile(r"(?<![^.])(mtp|draft\w*)\.")
 _LEAST_SHARE_OF_MEDIAN = 1 / 16
 
 
+@dataclass
+class _Content:
+    amax: dict[str, Any]  # A layer is checked only if it is used.
+    model: str | None = None
+
+
 class KvScales:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if path.stat().st_size > MAX_BYTES:
-            raise self._error(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        try:
-            content = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise self._error(f"it is cut short, or not valid JSON ({error})") from None
-        tag = content.get("format") if isinstance(content, dict) else None
-        if str(tag).strip().casefold() not in FORMATS:
-            raise self._error(f"its format is {tag!r}, and Thrud reads {' and '.join(FORMATS)}")
-        self._model = content.get("model")
-        self._layers: dict[str, Any] = content.get("amax")
-        if not isinstance(self._layers, dict):
-            raise self._error('it has no "amax" object')
+        with reading(path, remedy=_REMEDY):
+            document = read_json(path, limit=MAX_BYTES)
+            tag = document.get("format") if isinstance(document, dict) else None
+            if str(tag).strip().casefold() not in FORMATS:
+                raise ValueError(f"its format is {tag!r}, and Thrud reads {' and '.join(FORMATS)}")
+            content = checked(_Content, document)
+        self._model, self._layers = content.model, content.amax
 
     @property
     def fingerprint(self) -> str:
@@ -76,7 +77,8 @@ class KvScales:
         gain = (amax / median).clamp(min=_LEAST_SHARE_OF_MEDIAN)
         if (amax < 0).any() or not gain.isfinite().all():
             raise self._error(f"{name} holds NaN, infinity or magnitudes that are not positive")
-        return thrud.Calibration(torch.zeros_like(gain), gain)
+        with reading(self.path, remedy=_REMEDY):
+            return thrud.Calibration(torch.zeros_like(gain), gain)
 
     def _find(self, key: str, engine_name: str | None) -> str:
         """Names are vLLM's, whose prefixes vary by release. The layer's number does not."""
@@ -94,7 +96,7 @@ class KvScales:
         return names[0]
 
     def _error(self, reason: str) -> BadFileError:
-        return BadFileError(f"{self.path}: {reason}; {_REMEDY}")
+        return BadFileError.at(self.path, reason, _REMEDY)
 
 
 def _place(name: str) -> tuple[bool, list[str]]:

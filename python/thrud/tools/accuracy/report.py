@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import thrud
-from thrud.tools.common.texts import Document, encode, read_documents
+from thrud.tools.common.texts import Document, read_documents
+from thrud.tools.common.tokens import encode_start
 
 KIND = "thrud accuracy"
 UNQUANTISED = "unquantised"
@@ -60,16 +61,17 @@ class Request:
         self, tokenizer: Any, *, positions: int, usual_context: int, late: bool = True
     ) -> tuple[list[int], list[Passage]]:
         """The text's tokens, and the passages that it and the model have room for."""
+        if self.context is not None and self.context > positions:
+            raise ValueError(f"a context of {self.context:,} is past the model's {positions:,}")
         wanted = max(self.tokens, usual_context if self.context is None else self.context)
         documents = self.documents or [
             *read_documents(_TEXT / "mixed.txt"),
             *read_documents(_TEXT / "opticks.txt"),
         ]
-        token_ids = encode(documents, tokenizer, enough=wanted + 1)
+        enough = max(min(wanted, positions), FEWEST_TOKENS) + 1
+        token_ids = encode_start(documents, tokenizer, enough)
         if len(token_ids) <= FEWEST_TOKENS:
             raise ValueError(f"the text has {len(token_ids)} tokens, but needs {FEWEST_TOKENS + 1}")
-        if self.context is not None and self.context > positions:
-            raise ValueError(f"a context of {self.context:,} is past the model's {positions:,}")
         if self.context is not None and self.context >= len(token_ids):
             raise ValueError(
                 f"a context of {self.context:,} needs more text than these {len(token_ids):,} "

@@ -8,6 +8,7 @@ from thrud._files import own_sample
 from thrud.integrations.vllm import save_calibration
 from thrud.integrations.vllm.settings import CALIBRATION_FILE, OWN_TOKENS, PACKED_DTYPES
 from thrud.tools.common import texts
+from thrud.tools.common.tokens import encode_excerpts
 from thrud.tools.common.vllm import engine as vllm_engine
 from thrud.tools.common.vllm.setups import Launch
 
@@ -60,4 +61,4 @@ def with_vllm(
 
 def _cut(documents: Sequence[texts.Document], tokenizer: Any) -> list[list[int]]:
     prefix = [i for i in tokenizer.encode("")[:1] if i == tokenizer.bos_token_id]
-    return own_sample.cut(texts.encode(documents, tokenizer), prefix=prefix, source="the text")
+    return own_sample.cut(encode_excerpts(documents, tokenizer), prefix=prefix, source="the text")

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 import thrud
 from thrud.tools.common.locate import first_line
@@ -26,7 +25,7 @@ def choose_device(name: str | None) -> torch.device:
 def load_config(name: str) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(name, **_SAFE)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each config class rejects a wrong value in its own way.
         raise OSError(f"cannot load the model {name!r}: {first_line(error)}") from error
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{name} ({config.model_type}) is not a decoder-only language model")
@@ -51,7 +50,7 @@ def load_model(name: str, device: torch.device) -> Any:
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, use_safetensors=True, **_SAFE
         )
-    except (OSError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # Sizes that make no model fail anywhere in its constructor.
         raise OSError(f"cannot load the weights of {name}: {first_line(error)}") from error
     try:
         return model.to(device)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from thrud._files.reading import user_path
 from thrud.integrations.common.positions import model_positions
 from thrud.tools.common.locate import check_model_exists
+from thrud.tools.common.prompt import read_prompt
 from thrud.tools.common.texts import Chat
 from thrud.tools.draft_vocab.prompts import encode
 
@@ -108,7 +110,7 @@ def from_vllm(
     launch = vllm_engine.alone(from_config(config)).with_drafts(0)  # They change no reply.
     template = launch.file_options.get("chat-template")
     if template and "{" not in template:
-        template = Path(template).read_text(encoding="utf-8-sig")
+        template = read_prompt(file=user_path(template))
     with vllm_engine.running(launch.with_option("seed", sampling.seed)) as llm:
         from vllm import SamplingParams
 

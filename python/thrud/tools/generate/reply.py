@@ -12,6 +12,8 @@ import thrud
 from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers import PagedLayer, enable
 from thrud.tools.common.checkpoint import choose_device, load_config, load_model, load_tokenizer
+from thrud.tools.common.texts import Document
+from thrud.tools.common.tokens import encode_prompt
 
 # Bounds the activations of a long prompt.
 _PREFILL_CHUNK = 2048
@@ -56,6 +58,7 @@ def stream_reply(
     device: str | None = None,
 ) -> Report:
     """Loads the model `name` (a hub name or a folder), and gives `write` its reply in pieces."""
+    format = format.lower()
     if format not in thrud.formats():
         raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")
     if temperature != 0 and not 0.001 <= temperature <= 1000:
@@ -63,14 +66,10 @@ def stream_reply(
     place = choose_device(device)
     config = load_config(name).get_text_config(decoder=True)
     tokenizer = load_tokenizer(name)
-    prompt_ids = _encode(tokenizer, prompt, chat)
     positions = model_positions(config)
+    document: Document = [{"role": "user", "content": prompt}] if chat else prompt
+    prompt_ids = encode_prompt(document, tokenizer, positions=positions)
     if positions is not None:
-        if len(prompt_ids) >= positions:
-            raise ValueError(
-                f"the prompt has {len(prompt_ids)} tokens, but {name} has only {positions} "
-                "positions for prompt and reply"
-            )
         max_new_tokens = min(max_new_tokens, positions - len(prompt_ids))
 
     model = enable(load_model(name, place), format, tokenizer=tokenizer)
@@ -94,17 +93,6 @@ def stream_reply(
     )
     cache = next(value for value in outputs.values() if isinstance(value, Cache))
     return _report(cache, config.num_attention_heads, len(prompt_ids), streamer.times)
-
-
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
-    templated = bool(chat and tokenizer.chat_template)
-    if templated:
-        messages = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    token_ids: list[int] = tokenizer.encode(prompt, add_special_tokens=not templated, verbose=False)
-    if not token_ids:
-        raise ValueError("the model's tokenizer makes no tokens of this prompt")
-    return token_ids
 
 
 def _report(cache: Cache, q_heads: int, prompt_tokens: int, times: list[float]) -> Report:

@@ -9,6 +9,7 @@ from typing import Any
 
 from thrud._files.mjolnir import names
 from thrud._files.mjolnir.folder import CONFIG_FILE, Folder
+from thrud._files.reading import reading, user_path
 from thrud._files.settings import read_env, read_yaml
 from thrud.tools.common import platforms
 from thrud.tools.common.vllm.options import map_text, merged, option_name, tidy
@@ -30,6 +31,9 @@ class Config:
     unused_scales: list[str] = field(default_factory=list)
     is_preset: bool = False
 
+    def place(self, name: str) -> str:
+        return self.places.get(name, name)
+
 
 def presets() -> dict[str, str]:
     """Each preset's description."""
@@ -38,7 +42,7 @@ def presets() -> dict[str, str]:
 
 def is_config(target: str) -> bool:
     """As opposed to a model. A model's folder may hold a config.yaml of its own."""
-    path = Path(os.path.expanduser(target))  # noqa: PTH111 (Path's raises for an unknown user)
+    path = user_path(target)
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         return not any((path / name).exists() for name in ("config.json", "params.json"))
     return path.suffix.lower() in _SUFFIXES or target.casefold() in _presets()
@@ -51,7 +55,7 @@ def load(
     environment: Mapping[str, str] = os.environ,
 ) -> Config:
     """Variables in `environment` win over those of the folder's `.env`."""
-    path = Path(target).expanduser()
+    path = user_path(target)
     if not path.is_dir() and (preset := _presets().get(str(target).casefold())):
         config = _from_preset(str(target).casefold(), preset)
         _adopt_variables(config, environment)
@@ -59,22 +63,24 @@ def load(
     if path.is_dir() and not (path / CONFIG_FILE).exists():
         raise ValueError(_not_a_config_folder(path))
     # A linked folder's neighbours are beside its target, and a linked file's beside the link.
-    file = path.resolve() / CONFIG_FILE if path.is_dir() else path.parent.resolve() / path.name
-    folder, whole = Folder(file.parent), file.name == CONFIG_FILE
-    config = Config(folder.path.name if whole else file.stem)
-    _add_options(config, file, folder)
-    if whole and os.path.lexists(folder.env_file) and not folder.env_file.is_dir():
-        variables, places = read_env(folder.env_file)
-        config.environment = {name: folder.expand(value) for name, value in variables.items()}
-        config.places |= places
+    home, name = (path, CONFIG_FILE) if path.is_dir() else (path.parent, path.name)
+    folder, whole = Folder(Path(os.path.realpath(home))), name == CONFIG_FILE
+    config = Config(folder.path.name if whole else path.stem)
+    _add_options(config, folder.path / name, folder)
+    if os.path.lexists(folder.env_file) and not folder.env_file.is_dir():
+        if whole:
+            _add_variables(config, folder)
+        else:
+            config.notes.append(f"ignored {folder.env_file}, which goes with a {CONFIG_FILE}")
     _adopt_variables(config, environment)
     if whole:
         _add_overlay(config, folder, platform, {**environment, **config.environment})
         _find_draft_vocab(config, folder, environment)
+        _note_unread_files(config, folder)
         config.unused_scales = list(
             dict.fromkeys([*config.unused_scales, *map(str, folder.scales())])
         )
-    if config.options.pop(_RETIRED_OPTION, None):
+    if config.options.pop(_RETIRED_OPTION, None) is not None:
         config.notes.append(f"dropped {_RETIRED_OPTION}, which now follows enable-prefix-caching")
     return config
 
@@ -84,7 +90,7 @@ def check_local_model(model: str) -> None:
     is_path = model.startswith(("/", ".", "~")) or (
         model.count("/") > 1 and ":" not in model and not model.endswith(".gguf")
     )
-    if is_path and not os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111
+    if is_path and not os.path.exists(user_path(model)):  # noqa: PTH110
         raise ValueError(f"there is no model or config at {model}")
 
 
@@ -115,17 +121,46 @@ def _not_a_config_folder(path: Path) -> str:
 
 
 def _add_options(config: Config, file: Path, folder: Folder) -> None:
-    values, places = read_yaml(file)
+    values, places, notes = read_yaml(file)
+    config.notes += notes
     for key, value in values.items():
         name = option_name(key)
         config.places[name] = places[key]
-        try:
+        with reading(places[key]):
+            if name == "config":
+                raise ValueError("vLLM reads no config that another one names")
             option = {name: map_text(tidy(name, value), folder.local)}
-        except ValueError as error:
-            raise ValueError(f"{places[key]}: {error}") from None
-        config.options = merged(config.options, option)
+        earlier = {name: config.options[name]} if name in config.options else {}
+        config.options |= merged(earlier, option)
         if value is None:  # vLLM would take it for the text "None".
             del config.options[name]
+            if not earlier:
+                config.notes.append(f"{places[key]}: {name} has no value, so it is left unset")
+
+
+def _add_variables(config: Config, folder: Folder) -> None:
+    variables, places, notes = read_env(folder.env_file)
+    config.environment = {name: folder.expand(value) for name, value in variables.items()}
+    config.places |= places
+    config.notes += notes
+
+
+def _note_unread_files(config: Config, folder: Folder) -> None:
+    """A misspelt overlay or `.env` would otherwise do nothing, and say nothing."""
+    overlays = {folder.overlay(platform.name) for platform in platforms.known()}
+    read = {folder.path / CONFIG_FILE, *overlays}
+    read |= {folder.env_file} if folder.env_file.is_file() else set()
+    named = repr([config.options, config.environment])
+    unread = [
+        str(path.relative_to(folder.path))
+        for path in folder.entries()
+        if path not in read and f"/{path.name}" not in named
+    ]
+    if unread:
+        config.notes.append(
+            f"ignored {', '.join(unread)} in {folder.path}: only {CONFIG_FILE}, .env and overlays "
+            "such as platforms/thor.yaml are read"
+        )
 
 
 def _add_overlay(
@@ -173,3 +208,5 @@ def _find_draft_vocab(config: Config, folder: Folder, inherited: Mapping[str, st
         wanted = Path(named) in folder.draft_vocab_places
     if wanted and not (named and Path(named).is_file()):
         config.environment[DRAFT_VOCAB] = str(found)
+    elif named is None:
+        config.notes.append(f"{found} is not used, as {DRAFT_VOCAB} does not name it")

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from thrud.integrations.vllm.settings import BACKEND_NAME, DRAFT_VOCAB, DRAFT_VOCAB_SIZE
+from thrud.tools.common import platforms
 from thrud.tools.common.locate import first_line
+from thrud.tools.common.vllm.boards import board_defaults
 from thrud.tools.common.vllm.setups import Launch
 
 # They join an engine to others, and change nothing that it computes.
@@ -35,6 +37,7 @@ def engine_arguments(launch: Launch) -> Any:
     The set-up's variables are added to this process's environment, where vLLM looks for them.
     """
     os.environ.update(launch.environment)
+    launch = _fit_board(launch)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm import EngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
@@ -53,6 +56,17 @@ def engine_arguments(launch: Launch) -> Any:
     unset = {DRAFT_VOCAB: "", DRAFT_VOCAB_SIZE: ""}
     arguments.additional_config = arguments.additional_config | unset
     return arguments
+
+
+def _fit_board(launch: Launch) -> Launch:
+    found = platforms.detect()
+    given = {*launch.file_options, *launch.flags, *os.environ}
+    for name, value, _ in board_defaults(found.platform.name, given) if found else ():
+        if name.isupper():
+            os.environ[name] = str(value)
+        else:
+            launch = launch.with_option(name, value)
+    return launch
 
 
 @contextlib.contextmanager
