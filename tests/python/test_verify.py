@@ -2,6 +2,9 @@
 
 import json
 import math
+import re
+import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -66,10 +69,21 @@ def test_a_wrong_result_is_shown_and_exits_with_1(monkeypatch, factor):
     monkeypatch.setattr(thrud, "linear", lambda *a, **k: linear(*a, **k) * factor)
     result = command("--device", "cpu", "--kv", "fp8")
     assert result.exit_code == 1
-    rows = result.stdout.partition("For a bug")[0].splitlines()
+    rows = result.stdout.partition("For a bug")[0].splitlines()[1:]
     right = [row.split("  ")[0] for row in rows if "%" in row]
-    assert right == ["append and read", "overlapped"]
+    assert right == ["overlapped"]
     assert "FAILED" in result.stdout
+
+
+def test_a_pass_shows_no_warning_and_no_large_error():
+    code = (
+        "from thrud import cli; from thrud.tools import verify; verify.HEAD_DIMS = 64,; cli.main()"
+    )
+    words = ["verify", "--kv", "int4", "--no-speed"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+    assert done.returncode == 0
+    assert "int4" not in done.stderr
+    assert max(map(float, re.findall(r"([\d.]+)%", done.stdout))) <= 1
 
 
 def test_a_gpu_that_torch_cannot_use_does_not_pass(monkeypatch):

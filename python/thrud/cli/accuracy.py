@@ -1,22 +1,21 @@
 """`thrud accuracy`."""
 
-import contextlib
 import math
 import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-import rich.progress
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from thrud._files.outputs import check_output, json_kind, write_output
+from thrud.cli import choices
+from thrud.cli.progress import showing_progress
+from thrud.cli.quiet import without_advice_on_int4
 from thrud.tools.accuracy.plot import check_drawable, draw
-from thrud.tools.accuracy.report import KIND, Progress, Report, Request
+from thrud.tools.accuracy.report import KIND, Report, Request
 from thrud.tools.common.locate import check_model_exists
 from thrud.tools.common.texts import read_documents
 from thrud.tools.common.vllm.config import is_config
@@ -36,11 +35,11 @@ def accuracy(
     ] = None,
     kv: Annotated[
         list[str] | None,
-        typer.Option(
-            help="Formats to show beside fp8, with commas. The default is all packed ones."
-        ),
+        typer.Option(help=f"Any of {choices.FORMATS}, with commas. By default the packed ones."),
     ] = None,
-    lm_head: Annotated[str | None, typer.Option(help="fp8 adds rows with an fp8 head.")] = None,
+    lm_head: Annotated[
+        str | None, typer.Option(help="int8 or fp8: adds rows with that head.")
+    ] = None,
     tokens: Annotated[int, typer.Option(help="How many tokens each passage scores.")] = 512,
     context: Annotated[
         str | None,
@@ -50,9 +49,7 @@ def accuracy(
         Path | None, typer.Option(help="A calibration file for the packed formats.")
     ] = None,
     engine: Annotated[str, typer.Option(help="transformers or vllm.")] = "transformers",
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if any.")
-    ] = None,
+    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them, as .svg, .png or .pdf.")] = None,
 ) -> None:
@@ -80,7 +77,7 @@ def accuracy(
         check_model_exists(model)
         from thrud.tools.accuracy import with_transformers
 
-        with _progress_bar() as progress:
+        with without_advice_on_int4(), showing_progress() as progress:
             report = with_transformers.measure(model, request, device=device, progress=progress)
     _print(report)
     if json_file is not None:
@@ -116,26 +113,8 @@ def _with_vllm(model: str, flags: list[str], request: Request) -> Report:
     if not isinstance(launch, Launch):
         raise ValueError("each format needs its own engine, so give a model or a file, not a URL")
     # vLLM forks, which a thread that redraws the bar would make unsafe.
-    with _progress_bar(animated=False) as progress:
+    with showing_progress(animated=False) as progress:
         return with_vllm.measure(launch, request, progress=progress)
-
-
-@contextlib.contextmanager
-def _progress_bar(*, animated: bool = True) -> Iterator[Progress]:
-    with rich.progress.Progress(
-        rich.progress.BarColumn(),
-        rich.progress.TaskProgressColumn(),
-        rich.progress.TimeElapsedColumn(),
-        rich.progress.TextColumn("{task.description}"),
-        console=Console(stderr=True),
-        auto_refresh=animated,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=animated,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
 
 
 def _print(report: Report) -> None:
@@ -166,3 +145,6 @@ def _print(report: Report) -> None:
         *report.notes,
         sep="\n",
     )
+    heading = "Verdict, over all passages. An interval holds for text like this, not for any task."
+    verdicts = report.verdicts() or ["None: no smaller format has a KL to compare with fp8's."]
+    console.print(Text(f"\n{heading}", "bold"), *map(str, verdicts), sep="\n", soft_wrap=True)

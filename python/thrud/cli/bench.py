@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from thrud._files.outputs import check_output, json_kind
+from thrud.cli import choices
 from thrud.tools.bench.attention import SUITES, Batch, Heads, Options, Results, chart, run
 from thrud.tools.bench.attention.report import failures, heading, tables
 
@@ -44,7 +45,8 @@ def attention(
         _list_option("--batch", "8x32K,...", "Such as 8x32K, ragged, or 1x32K:2048+32x8K."),
     ] = None,
     formats: Annotated[
-        list[str] | None, _list_option("--kv", "fp6,...", "Formats. By default fp6, fp8 and bf16.")
+        list[str] | None,
+        _list_option("--kv", "fp6,...", f"Any of {choices.FORMATS}. By default fp6, fp8, bf16."),
     ] = None,
     page_sizes: Annotated[
         list[str] | None, _list_option("--page-size", "128,...", "Of Thrud's cache.")
@@ -57,10 +59,11 @@ def attention(
         bool, typer.Option("--append", help="Have Thrud also store the step's K and V.")
     ] = False,
     peers: Annotated[bool, typer.Option(help="Time the installed peers too.")] = True,
-    device: Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")] = None,
+    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
     threads: Annotated[int | None, typer.Option(help="On the CPU, for Thrud and SDPA.")] = None,
     platform: Annotated[
-        str | None, typer.Option(help="An instruction set (avx2), or another GPU's tiles (orin).")
+        str | None,
+        typer.Option(help=f"portable, avx2 or avx512; or a GPU's tiles: {choices.PLATFORMS}."),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
 ) -> None:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from thrud.cli import choices
+from thrud.cli.progress import showing_progress
 
 
 def draft_vocab(
@@ -37,9 +36,7 @@ def draft_vocab(
     """
     from thrud.tools.draft_vocab import Sampling, build
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Replies", total=None)
+    with showing_progress(animated=config is None) as progress:  # vLLM forks.
         report = build(
             model,
             config=config,
@@ -47,7 +44,7 @@ def draft_vocab(
             prompts=prompts,
             sampling=Sampling(replies, max_new_tokens, temperature, seed),
             device=device,
-            progress=lambda done, total: progress.update(task, completed=done, total=total),
+            progress=lambda done, total: progress("replies", done / total),
         )
     if as_json:
         print(json.dumps(dataclasses.asdict(report)))

@@ -15,17 +15,17 @@ _OUT_OF_MEMORY = "out of memory", "can't allocate memory"
 @contextlib.contextmanager
 def in_one_line() -> Iterator[None]:
     """Exits with status 1 after a mistake. Warnings lose their line of source code."""
-    with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+    usual_format, warnings.formatwarning = warnings.formatwarning, _format_warning
+    try:
         try:
-            try:
-                yield
-            finally:
-                _flush_output()
-        except Exception as error:
-            if (cause := _cause(error)) is None:
-                raise
-            sys.exit(f"thrud: {one_line(cause)}")
+            yield
+        finally:
+            warnings.formatwarning = usual_format
+            _flush_output()
+    except Exception as error:
+        if (cause := _cause(error)) is None:
+            raise
+        sys.exit(f"thrud: {one_line(cause)}")
 
 
 def _cause(error: Exception) -> str | None:
@@ -49,5 +49,5 @@ def _flush_output() -> None:
         raise OSError(error.errno, error.strerror, "standard output") from None
 
 
-def _show_warning(message: Warning | str, *source: object, **more: object) -> None:
-    print(f"thrud: warning: {one_line(str(message))}", file=sys.stderr)
+def _format_warning(message: Warning | str, *source: object, **more: object) -> str:
+    return f"thrud: warning: {one_line(str(message))}\n"

@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 
 from thrud.cli import choices
+from thrud.cli.quiet import without_advice_on_int4
 from thrud.cli.tables import print_table
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def verify(
     from thrud.tools.bench import summary
     from thrud.tools.verify import run
 
-    with Console(stderr=True).status("Checking") as status:
+    with without_advice_on_int4(), Console(stderr=True).status("Checking") as status:
         report = run(
             device,
             kv.lower().replace(",", " ").split(),
@@ -48,7 +49,9 @@ def verify(
 
 
 def _print(report: "Report") -> None:
-    print("Worst relative error, from float64 over the stored values. The first row is rounding.\n")
+    from thrud.tools.verify.scene import TOLERANCE
+
+    print(f"Worst relative error, from float64 over the stored values. {TOLERANCE:.0%} passes.\n")
     for group in "attention", "linear":
         checks = [check for check in report.checks if check.group == group]
         formats = list(dict.fromkeys(check.format for check in checks))
@@ -85,7 +88,11 @@ def _print(report: "Report") -> None:
 
 
 def _cell(checks: list["Check"], feature: str, format: str) -> str:
+    from thrud.tools.verify.attention import STORAGE
+
     own = [check for check in checks if (check.feature, check.format) == (feature, format)]
     if any(check.failure for check in own):
         return "WRONG"
+    if own and feature == STORAGE:  # Its figure is what the format rounds away, and no fault.
+        return "ok"
     return f"{max(check.error or 0 for check in own):.2%}" if own else "-"

@@ -3,17 +3,19 @@
 import json
 import math
 import re
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from sample_models import VOCAB
+from sample_models import VOCAB, cache_of, random_ids
 from saved_models import byte_tokenizer, command, load, save
 
 import thrud
 from thrud._files.calibration_sample import _PASSAGES
-from thrud.tools.accuracy import report, with_transformers, with_vllm
-from thrud.tools.accuracy.report import Passage, Request
+from thrud.cli.progress import showing_progress
+from thrud.tools.accuracy import nvfp4, report, verdict, with_transformers, with_vllm
+from thrud.tools.accuracy.report import NVFP4, Passage, Request
 
 TEXT = Path(report.__file__).parent / "text"
 PACKED = list(filter(thrud.is_packed, thrud.formats()))
@@ -35,7 +37,7 @@ def measure(folder, tmp_path, *options):
 def test_the_figures_match_one_whole_call_in_float64(folder, tmp_path):
     options = "--tokens", 300, "--context", 700, "--device", "cpu"
     rows, result, table = measure(folder, tmp_path, *options)
-    assert list(rows) == ["unquantised", "bf16", "fp8", "fp8, calibrated", *PACKED]
+    assert list(rows) == ["unquantised", "bf16", "fp8", "fp8, calibrated", *PACKED, NVFP4]
     sizes = [rows[name]["bytes_per_token"] for name in ("unquantised", "bf16", "fp8", "fp6")]
     assert sizes == [2048, 1024, 512, 400]
     passages = [tuple(passage.values()) for passage in result["passages"]]
@@ -63,6 +65,49 @@ def test_the_figures_match_one_whole_call_in_float64(folder, tmp_path):
             assert rows[row]["scores"][name]["perplexity"] == pytest.approx(perplexity, rel=3e-4)
         assert f"{score['mean_kl']:.5f}" in table
 
+    kl = {name: sum(s["mean_kl"] for s in row["scores"].values()) for name, row in rows.items()}
+    assert [each["name"] for each in result["verdicts"]] == [*PACKED, NVFP4]
+    for each in result["verdicts"]:
+        assert each["low"] < each["kl_ratio"] < each["high"]
+        assert each["kl_ratio"] == pytest.approx(kl[each["name"]] / kl["fp8"])
+    last = table.splitlines()[-1]
+    assert re.fullmatch(r"nvfp4.* less accurate .*interval.* in 56% of its bytes\.", last)
+
+
+def test_nvfp4_takes_the_nearest_value_of_each_blocks_grid():
+    states = torch.randn(50, 4, 16) * torch.logspace(-4, 4, 50)[:, None, None]
+    scales = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+    wanted = states.double().abs().amax(-1, keepdim=True) / 6
+    scale = scales[(wanted - scales).abs().argmin(-1, keepdim=True)]
+    grid = scale[..., None] * torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    nearest = (states.abs()[..., None] - grid).abs().argmin(-1, keepdim=True)
+    expected = grid.expand(-1, -1, 16, -1).gather(-1, nearest)[..., 0] * states.sign()
+    assert torch.equal(nvfp4.rounded(states.flatten(1)), expected.flatten(1).float())
+
+
+def test_the_nvfp4_row_rounds_each_key_and_value_once(folder):
+    ids = random_ids(1, 8)
+    model = nvfp4.simulate(load(folder), ["model.layers.0.self_attn", "model.layers.1.self_attn"])
+    exact, simulated = (cache_of(each(ids)).layers[0] for each in (load(folder), model))
+    assert torch.equal(simulated.keys, nvfp4.rounded(exact.keys))
+    assert torch.equal(simulated.values, nvfp4.rounded(exact.values))
+
+
+def test_the_interval_holds_the_true_ratio_19_times_in_20():
+    difficulty, *noises = torch.randn(3, 400, verdict.STRETCHES).mul(0.5).exp()
+    pairs = zip(0.3 * difficulty * noises[0], difficulty * noises[1], strict=True)
+    intervals = [verdict.kl_ratio(ours.tolist(), stock.tolist()) for ours, stock in pairs]
+    assert 0.91 < sum(low < 0.3 < high for _, low, high in intervals) / 400 < 0.98
+    assert "cannot be told from" in str(verdict.Verdict("fp6", 0.9, 0.7, 1.1, 0.8))
+
+
+def test_a_log_is_told_the_time_left(monkeypatch, capsys):
+    with showing_progress() as show:
+        for second, done in (0, 0), (100, 0), (110, 0.1), (120, 0.2), (175, 0.75):
+            monkeypatch.setattr(time, "monotonic", lambda second=second: second)
+            show("fp6", done)
+    assert re.findall(r"about (\S+) left", capsys.readouterr().err) == ["0:01:30", "0:00:25"]
+
 
 def test_calibrated_scales_rescue_fp8_and_the_layer_is_found(tmp_path, device):
     def overflow_layer_1(model):
@@ -85,6 +130,7 @@ def test_the_reference_is_the_same_model(family, tmp_path):
     rows, _, _ = measure(save(tmp_path / "model", family), tmp_path, *options)
     for name, score in rows["fp16"]["scores"].items():
         assert score["mean_kl"] < 0.02 * rows["fp8"]["scores"][name]["mean_kl"]
+        assert rows[NVFP4]["scores"][name]["mean_kl"] > rows["fp8"]["scores"][name]["mean_kl"]
 
 
 def test_an_fp8_head_gets_rows_of_its_own(folder, tmp_path):
@@ -131,7 +177,7 @@ def test_a_short_text_is_scored_whole(folder, tmp_path):
     [
         (["--kv", "fp6,fp5"], "'fp5' is not one of"),
         (["--kv", "fp6", "int4"], "formats as --kv fp6,int4"),
-        (["--lm-head", "int4"], "can only be fp8"),
+        (["--lm-head", "int4"], "but must be fp8"),
         (["--context", "2K"], "2,048 is past the model's 1,024"),
         (["--context", "long"], "such as 3000 or 8K"),
         (["--context", "1K", "--text", "short.txt"], "needs more text than these 20 tokens"),

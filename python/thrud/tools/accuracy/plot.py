@@ -71,7 +71,7 @@ def _by_layer(panel: Any, rows: list[Row], colours: dict[str, str], passage: str
     drawn = []
     for row in rows:
         errors = row.scores[passage].layer_errors
-        if errors not in drawn:  # An fp8 head changes no layer.
+        if errors not in drawn:  # A quantised head changes no layer.
             drawn.append(errors)
             panel.plot(list(errors), list(errors.values()), marker=".", color=colours[row.name])
     panel.set(

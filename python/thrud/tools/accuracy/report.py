@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import thrud
+from thrud.tools.accuracy.verdict import STRETCHES, Verdict, kl_ratio
 from thrud.tools.common.texts import Document, read_documents
 from thrud.tools.common.tokens import encode_start
 
@@ -16,7 +17,8 @@ KIND = "thrud accuracy"
 UNQUANTISED = "unquantised"
 STOCK_FP8 = "fp8"
 SCALED_FP8 = "fp8, calibrated"
-FEWEST_TOKENS = 16
+NVFP4 = "nvfp4, simulated"
+FEWEST_TOKENS = STRETCHES
 
 _TEXT = Path(__file__).parent / "text"
 
@@ -52,8 +54,12 @@ class Request:
         for format in self.formats:
             if format not in thrud.formats():
                 raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")
-        if self.lm_head not in (None, "fp8"):
-            raise ValueError(f"the lm_head's format is {self.lm_head!r}, but can only be fp8")
+        if self.lm_head is not None:
+            from thrud.integrations.common.swaps import HEAD_FORMATS  # It imports torch.
+
+            if self.lm_head not in HEAD_FORMATS:
+                known = " or ".join(HEAD_FORMATS)
+                raise ValueError(f"the lm_head's format is {self.lm_head!r}, but must be {known}")
         if self.tokens < FEWEST_TOKENS:
             raise ValueError(f"{self.tokens} tokens are too few to score; {FEWEST_TOKENS} will do")
 
@@ -93,6 +99,7 @@ class Score:
     p99_kl: float
     top1_agreement: float
     perplexity: float
+    stretch_kl: list[float]  # The sum of KL over each of the passage's equal stretches.
     layer_errors: dict[int, float] = field(default_factory=dict)  # Relative L2, of attention.
 
 
@@ -117,15 +124,31 @@ class Report:
         base = stock.scores[passage.name].mean_kl
         return row.scores[passage.name].mean_kl / base if base else math.nan
 
+    def verdicts(self) -> list[Verdict]:
+        """For each row that is smaller than stock fp8, over all passages together."""
+        stock = next(row for row in self.rows if row.name == STOCK_FP8)
+        return [
+            Verdict(row.name, *ratio, row.bytes_per_token / stock.bytes_per_token)
+            for row in self.rows
+            if row.bytes_per_token < stock.bytes_per_token
+            and (ratio := kl_ratio(_stretch_kl(row), _stretch_kl(stock)))
+        ]
+
     def to_json(self) -> bytes:
         content = {"kind": KIND, "version": 1} | dataclasses.asdict(self)
+        content["verdicts"] = list(map(dataclasses.asdict, self.verdicts()))
         # JSON has no NaN or infinity, which a format that overflows can give.
         finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
         return json.dumps(finite, indent=1).encode() + b"\n"
 
 
-def with_head(name: str) -> str:
-    return f"{name} + fp8 head"
+def _stretch_kl(row: Row) -> list[float]:
+    """The early and the late passage are the same tokens, so their stretches count as one."""
+    return list(map(sum, zip(*(score.stretch_kl for score in row.scores.values()), strict=True)))
+
+
+def with_head(name: str, head_format: str) -> str:
+    return f"{name} + {head_format} head"
 
 
 def token_bytes(format: str, kv_heads: int, head_dim: int) -> int:

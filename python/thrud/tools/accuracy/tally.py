@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thrud.tools.accuracy.report import Score
+from thrud.tools.accuracy.verdict import STRETCHES
 
 
 class Tally:
@@ -34,6 +35,7 @@ class Tally:
             p99_kl=kl.quantile(0.99).item(),
             top1_agreement=same_top.mean().item(),
             perplexity=next_token.mean().neg().exp().item(),
+            stretch_kl=[stretch.sum().item() for stretch in kl.tensor_split(STRETCHES)],
             layer_errors={
                 layer: (error / size).sqrt().item()
                 for layer, (error, size) in self._squares.items()

@@ -18,8 +18,9 @@ from thrud._files.calibration_file import open_file
 from thrud.integrations.transformers.attention import STORAGE
 from thrud.integrations.transformers.calibration import max_positions
 from thrud.integrations.transformers.weights import Fp8Head
-from thrud.tools.accuracy import scaled_fp8
+from thrud.tools.accuracy import nvfp4, scaled_fp8
 from thrud.tools.accuracy.report import (
+    NVFP4,
     SCALED_FP8,
     STOCK_FP8,
     UNQUANTISED,
@@ -62,6 +63,8 @@ def measure(
     try:
         twins = dict(_twins(stock, tokenizer, request, notes))
         storages = _storages(twins[STOCK_FP8])
+        if all(storage.head_dim % nvfp4.BLOCK == 0 for storage in storages.values()):
+            twins[NVFP4] = nvfp4.simulate(twin(stock), storages)
         scores = compare(stock, twins, token_ids, passages, watch=storages, progress=progress)
     except torch.OutOfMemoryError as error:
         raise MemoryError(f"{place} is full; try a shorter --context, or fewer --kv") from error
@@ -70,6 +73,8 @@ def measure(
     rows = [Row(UNQUANTISED, own_bytes, scores[UNQUANTISED])]
     for label, model in twins.items():
         sizes = (token_bytes(s.format, s.kv_heads, s.head_dim) for s in _storages(model).values())
+        if label == NVFP4:
+            sizes = (nvfp4.token_bytes(s.kv_heads, s.head_dim) for s in storages.values())
         rows.append(Row(label, sum(sizes), scores[label]))
     dtype = str(stock.dtype).removeprefix("torch.")
     return Report(name, f"transformers, {dtype} on {place}", passages, rows, notes)
@@ -180,12 +185,12 @@ def _twins(
     for format in dict.fromkeys(["bf16", *chosen]):
         model = on(format, request.lm_head if head is None else None)
         if head is not None:
-            model.set_output_embeddings(head)  # One fp8 copy serves them all.
+            model.set_output_embeddings(head)  # One copy serves them all.
         head = model.get_output_embeddings()
         if not isinstance(head, Fp8Head):
-            notes.append("There are no rows for an fp8 head: Thrud keeps this model's as it is.")
+            notes.append(f"There are no rows for an {request.lm_head} head: Thrud keeps this one.")
             return
-        yield with_head(format), model
+        yield with_head(format, request.lm_head), model
 
 
 def _storages(model: Any) -> dict[str, Any]:

@@ -125,7 +125,7 @@ def _engines(request: Request, model_dtype: torch.dtype) -> list[_Engine]:
     engines = list(dict.fromkeys([own_row, _Engine(STOCK_FP8, dtypes[STOCK_FP8]), *others]))
     if request.lm_head is not None:
         engines += [
-            _Engine(with_head(engine.label), engine.cache_dtype, request.lm_head)
+            _Engine(with_head(engine.label, request.lm_head), engine.cache_dtype, request.lm_head)
             for engine in (own_row, *others)
         ]
     return engines
