@@ -103,6 +103,7 @@ def test_a_folder_is_read_whole(folder):
         "THRUD_CONFIG": "NAME",
         "THRUD_DRAFT_VOCAB": str(folder.parent / "draft_vocab.json"),
         "THRUD_DRAFT_VOCAB_SIZE": "0",
+        "THRUD_FALLBACK": "TRITON_ATTN",
         "THRUD_LM_HEAD": "fp8",
     }
     notes = "\n".join(found.notes)

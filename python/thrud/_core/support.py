@@ -83,5 +83,11 @@ def cuda_architectures() -> tuple[str, ...]:
 @functools.cache
 def gpu_platforms() -> dict[str, int]:
     """The compute capability, such as 87, of each GPU that has tile settings of its own."""
+    return {name: capability for capability, name in gpu_names().items()}
+
+
+@functools.cache
+def gpu_names() -> dict[int, str]:
+    """By compute capability. Thor has two: it is 101 under CUDA 12, and 110 since."""
     name, capability = library().thrud_platform_name, library().thrud_platform_capability
-    return {name(i).decode(): capability(i) for i in range(library().thrud_platform_count())}
+    return {capability(i): name(i).decode() for i in range(library().thrud_platform_count())}

@@ -103,8 +103,7 @@ def _describe(name: str, capability: int) -> Platform:
 
 
 def _with_capability(capability: int) -> Platform:
-    names = {number: name for name, number in support.gpu_platforms().items()}
-    return _describe(names.get(capability, "unlisted"), capability)
+    return _describe(support.gpu_names().get(capability, "unlisted"), capability)
 
 
 def _parse(source: str, text: str) -> Platform:
