@@ -137,6 +137,41 @@ def generate_with_and_without_calibration(model, rounds, **options):
         return calibrated, exercise(llm, rounds[:1])
 
 
+def generate_around_new_weights(model, **options):
+    """Starts on random weights, as trainers do. Gives the run after the real ones have come, and
+    whether each layer kept its view of the cache, whose addresses the graphs hold."""
+
+    def views():
+        layers = (x for x in layers_of(llm).values() if hasattr(x, "kv_cache_dtype"))
+        return [layer.impl.cache.view(layer.kv_cache) for layer in layers]
+
+    with running(model, load_format="dummy", **FP6, **options) as llm:
+        ask(llm, prompt_rounds()[0][:1])
+        before = views()
+        llm.llm_engine.vllm_config.load_config.load_format = "auto"
+        llm.collective_rpc("reload_weights")
+        run = exercise(llm, prompt_rounds()[1:])
+        llm.collective_rpc("reload_weights")  # The same again.
+        return run, ask(llm, prompt_rounds()[1][:1])[0], views() == before
+
+
+def generate_with_cut_pages(model, drafter):
+    """The drafter's backend takes only three block sizes, as FlashInfer does."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    from thrud.integrations.vllm.backend import PackedThrudBackend, ThrudBackend
+
+    any_size = ThrudBackend.get_supported_kernel_block_sizes
+    PackedThrudBackend.get_supported_kernel_block_sizes = staticmethod(any_size)
+    ThrudBackend.get_supported_kernel_block_sizes = staticmethod(lambda spec=None: [16, 32, 64])
+    speculation = {"method": "eagle", "model": drafter, "num_speculative_tokens": 2}
+    options = {"block_size": 128, "speculative_config": speculation | {"kv_cache_dtype": "fp8"}}
+    with running(model, **FP6, **options) as llm:
+        page_sizes = {layer.kv_cache.shape[2] for layer in layers_of(llm).values()}
+        return exercise(llm, prompt_rounds()[1:]), page_sizes
+
+
 def generate_around_sleep(model):
     with running(model, enable_sleep_mode=True, kv_cache_memory_bytes=2**31, **FP6) as llm:
         runs = [exercise(llm)]

@@ -3,6 +3,7 @@
 import engines
 import pytest
 import start_up
+import tiny_models
 import torch
 from engines import FP6, ON_GPU
 from safetensors.torch import load_file
@@ -20,6 +21,21 @@ def test_the_gains_find_the_outlier_channels(fp6_run):
     assert gain.shape == (2, 128)
     outliers = gain[:, [3, 67]] / gain.median()
     assert ((outliers > 40) & (outliers < 100)).all()
+
+
+def test_new_weights_are_fitted_in_place_and_old_pages_are_dropped(in_vllm, qwen3):
+    run, repeated, in_place = in_vllm(engines.generate_around_new_weights, qwen3)
+    assert worst_gap(qwen3, [*run.replies, repeated]) < 0.1
+    assert in_place
+    assert run.replies[0].cached == 0 < repeated.cached
+    assert in_vllm.log.count("fitted its calibration to the new weights") == 1
+
+
+def test_it_is_fitted_where_another_backend_cuts_the_pages_up(in_vllm, qwen3, tmp_path):
+    drafter = tiny_models.eagle_drafter(tmp_path)
+    run, page_sizes = in_vllm(engines.generate_with_cut_pages, qwen3, drafter)
+    assert page_sizes == {64}
+    assert worst_gap(qwen3, run.replies) < 0.1
 
 
 def test_two_instances_exchange_pages_under_one_file(in_vllm, qwen3, fp6_run, tmp_path):

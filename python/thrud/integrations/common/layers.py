@@ -1,5 +1,7 @@
 """Whether Thrud can serve an attention layer: one answer for vLLM, transformers and the tools."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -11,7 +13,7 @@ class Feature(Enum):
 
     LATENT = "multi-head latent attention"
     SPARSE = "sparse or compressed attention"
-    ENCODER = "encoder attention"
+    ENCODER = "encoder attention, which looks both ways"
     CROSS = "cross-attention"
     ALIBI = "ALiBi"
     IMAGE_SPANS = "bidirectional attention over image tokens"
@@ -49,6 +51,14 @@ PAGE_UNIT = 16  # A page holds a multiple of this many tokens.
 def head_bytes(format: str, head_dim: int) -> int:
     """For one token of one KV head, K and V together."""
     return thrud.page_bytes(format, PAGE_UNIT, 1, head_dim) // PAGE_UNIT
+
+
+def proportional_bytes(format: str, head_dim: int, other_dims: Iterable[int]) -> int:
+    """`head_bytes`, rounded up until it is proportional to the head dim among all these heads."""
+    dims = {head_dim, *other_dims}
+    unit = math.gcd(*dims)
+    served = (dim for dim in dims if thrud.supports(format, PAGE_UNIT, 1, dim))
+    return max(math.ceil(head_bytes(format, dim) * unit / dim) for dim in served) * head_dim // unit
 
 
 def obstacle(layer: AttentionLayer, format: str) -> str | None:

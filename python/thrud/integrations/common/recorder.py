@@ -25,9 +25,11 @@ class Recorder:
         self._cache = cache
         self._sums = thrud.CalibrationSums(cache.kv_heads, cache.head_dim, device=cache.device)
 
-    def begin_step(self, placement: Placement, page_size: int) -> None:
+    def begin_step(self, placement: Placement, page_size: int, kernel_page_size: int) -> None:
+        """If any backend needs smaller pages, vLLM cuts each up, and page tables name the parts."""
         self._placement = placement
         self._page_size = page_size
+        self._parts = page_size // kernel_page_size
         self._lengths = placement.piece.new_zeros(self._cache.num_pages)
         self._cache.data.zero_()
 
@@ -47,6 +49,7 @@ class Recorder:
     ) -> tuple[thrud.PagedCache, Tensor, Tensor]:
         """Records `q`, and returns the cache, page table and lengths for it to attend over."""
         self._sums.add(q=q[: int(q_starts[-1])])
+        page_table = page_table // self._parts
         # A row may end in page ids left by an earlier step, but its first real page is its own.
         first = (page_table > 0).byte().argmax(dim=1, keepdim=True)
         piece = self._placement.piece[page_table.gather(1, first).long()].clamp(min=0)

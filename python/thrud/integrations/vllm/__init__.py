@@ -16,6 +16,7 @@ from thrud.integrations.vllm.settings import (
     BACKEND_NAME,
     PACKED_DTYPES,
     PackedDtype,
+    fits_calibration,
     selects_thrud,
     swaps_weights,
     switch,
@@ -60,6 +61,8 @@ def _register_once() -> None:
         _register_cache_dtype(dtype)
     _hook_configuration()
     _hook_workers()
+    if "vllm.v1.engine.core" in sys.modules:  # Otherwise only a configuration can lead to one.
+        _hook_engines()
 
 
 def _register_backend() -> None:
@@ -109,6 +112,7 @@ def _hook_configuration() -> None:
             from thrud.integrations.vllm.configuration import configure
 
             configure(config)
+            _hook_engines()
         if swaps_weights(config):
             from thrud.integrations.vllm.weights import options
 
@@ -137,6 +141,24 @@ def _hook_workers() -> None:
             WorkerHooks(wrapper.worker).install()
 
     WorkerWrapperBase.init_device = init_device
+
+
+@functools.cache
+def _hook_engines() -> None:
+    """An engine loads plugins inside its constructor, so this wraps a method that comes later."""
+    from vllm.v1.engine.core import EngineCore
+
+    initialize = EngineCore._initialize_kv_caches
+
+    @functools.wraps(initialize)
+    def initialize_kv_caches(core: Any, config: Any) -> Any:
+        if fits_calibration(config):
+            from thrud.integrations.vllm.refit import EngineHooks
+
+            EngineHooks(core).install()
+        return initialize(core, config)
+
+    EngineCore._initialize_kv_caches = initialize_kv_caches
 
 
 def _refuse_when_selected(version: str) -> None:

@@ -1,6 +1,5 @@
 """What vLLM asks of an attention backend before any layer runs: limits, pages and metadata."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import torch
@@ -12,20 +11,13 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     MultipleOf,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVQuantMode
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 import thrud
+from thrud.integrations.common.layers import PAGE_UNIT
+from thrud.integrations.vllm import pages
 from thrud.integrations.vllm.layer import Step, ThrudImpl
 from thrud.integrations.vllm.settings import BACKEND_NAME, PACKED_DTYPES, STANDARD_DTYPES, switch
-
-PAGE_UNIT = 16
-
-_FORMAT_BY_STORAGE = {getattr(torch, d.storage): d.format for d in PACKED_DTYPES.values()}
-
-
-def token_bytes(format: str, head_dim: int) -> int:
-    """For one KV head, K and V together."""
-    return thrud.page_bytes(format, PAGE_UNIT, 1, head_dim) // PAGE_UNIT
 
 
 class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
@@ -92,11 +84,7 @@ class ThrudBackend(AttentionBackend):  # type: ignore[misc]
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        # vLLM sizes every layer's pages through the first layer's backend, packed or not.
-        if spec.kv_quant_mode != KVQuantMode.CUSTOM:
-            return spec
-        size = token_bytes(_FORMAT_BY_STORAGE[spec.dtype], spec.head_size)
-        return dataclasses.replace(spec, state_content_bytes=size)
+        return pages.customize(spec)
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

@@ -3,13 +3,13 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.logger import init_logger
 
 import thrud
-from thrud.integrations.vllm.backend import token_bytes
+from thrud.integrations.vllm.capacity import Comparison
 from thrud.integrations.vllm.settings import switch
 
 logger = init_logger("vllm.thrud")
@@ -17,10 +17,15 @@ logger = init_logger("vllm.thrud")
 _NAMES_SHOWN = 4
 
 
-def show(
-    worker: Any, served: Sequence[Any], fallen_back: Sequence[Any], calibration: str | None
-) -> None:
-    log(worker, lambda: _rows(worker, served, fallen_back, calibration))
+class Facts(NamedTuple):
+    served: Sequence[Any]
+    fallen_back: Sequence[Any]
+    calibration: str | None
+    plans: Comparison | None
+
+
+def show(worker: Any, facts: Facts) -> None:
+    log(worker, lambda: _rows(worker, facts))
 
 
 def log(worker: Any, rows: Callable[[], Iterable[tuple[str, str]]], *, rank: int = 0) -> None:
@@ -34,9 +39,8 @@ def log(worker: Any, rows: Callable[[], Iterable[tuple[str, str]]], *, rank: int
         logger.warning("Thrud could not show its banner: %r", error)
 
 
-def _rows(
-    worker: Any, served: Sequence[Any], fallen_back: Sequence[Any], calibration: str | None
-) -> Iterator[tuple[str, str]]:
+def _rows(worker: Any, facts: Facts) -> Iterator[tuple[str, str]]:
+    served, fallen_back, calibration, plans = facts
     device = worker.device
     if config := os.environ.get("THRUD_CONFIG"):
         yield "config", config
@@ -46,7 +50,9 @@ def _rows(
         typical = next(x for x in served if x.impl.cache.format == formats.most_common(1)[0][0])
         yield "kernel", _kernel(typical, device)
         yield "format", ", ".join(f"{name} in {_layers(n)}" for name, n in formats.items())
-        yield "cache", _capacity(worker, served)
+        yield "cache", _capacity(worker, plans)
+        if plans and worker.vllm_config.cache_config.enable_prefix_caching:
+            yield "prefixes", f"hits land every {plans.own.hit_tokens:,} tokens"
     yield "calibration", calibration or "none needed"
     yield "fallback", _fallbacks(fallen_back)
     yield from (getattr(worker, "thrud_swaps", None) or {"weights": "nothing was swapped"}).items()
@@ -63,20 +69,14 @@ def _kernel(layer: Any, device: torch.device) -> str:
     )
 
 
-def _capacity(worker: Any, served: Sequence[Any]) -> str:
+def _capacity(worker: Any, plans: Comparison | None) -> str:
     from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
     tokens, _ = get_kv_cache_capacity(worker.vllm_config, worker.model_runner.kv_cache_config)
-    caches = {layer.impl.cache for layer in served}
-
-    def size(format: str | None) -> int:
-        return sum(
-            cache.layer.num_kv_heads * token_bytes(format or cache.format, cache.layer.head_size)
-            for cache in caches
-        )
-
-    ratios = (f"{size(other) / size(None):.2f} times {other}'s" for other in ("fp8", "bf16"))
-    return f"{tokens:,} tokens; for their bytes, {' and '.join(ratios)}"
+    if plans is None:
+        return f"{tokens:,} tokens"
+    fp8, bf16 = plans.gain(plans.fp8), plans.gain(plans.bf16)
+    return f"{tokens:,} tokens; for their bytes, {fp8:.2f} times fp8's and {bf16:.2f} times bf16's"
 
 
 def _fallbacks(layers: Sequence[Any]) -> str:

@@ -33,7 +33,10 @@ class Share(NamedTuple):
 
 
 def fit(worker: Any, caches: Sequence[LayerCache]) -> str:
-    """Calibrates on the sample, and says how. A rank without packed layers must call it too."""
+    """Calibrates on the sample, and says how. A rank without packed layers must call it too.
+
+    It overwrites pages, so none may be in use.
+    """
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from thrud.integrations.vllm.sample_run import SampleRun
@@ -57,14 +60,15 @@ def fit(worker: Any, caches: Sequence[LayerCache]) -> str:
         cache.recorder = recorders[cache] = Recorder(plain)
     for placement in run.steps():
         for cache, recorder in recorders.items():
-            recorder.begin_step(placement, page_size=cache.layer.kv_cache.shape[2])
+            layer = cache.layer
+            recorder.begin_step(placement, run.page_size(layer.layer_name), layer.kv_cache.shape[2])
     for cache, recorder in recorders.items():
         try:
             cache.calibration, cache.recorder = recorder.fit(), None
         except ValueError as error:
             name = cache.layer.layer_name
             raise ValueError(f"Thrud could not calibrate {name}: {error}. {FILE_REMEDY}") from None
-    return f"fitted at start-up on {run.tokens} tokens in {time.monotonic() - started:.1f} s"
+    return f"on {run.tokens} tokens in {time.monotonic() - started:.1f} s"
 
 
 def load(config: VllmConfig, caches: Sequence[LayerCache], file: calibration_file.Source) -> None:

@@ -8,12 +8,14 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import thrud
 from thrud._files.calibration_file import Source, open_file
+from thrud.integrations.vllm import pages
 from thrud.integrations.vllm.connectors import sharing_connectors
 from thrud.integrations.vllm.settings import (
     BACKEND_NAME,
     CALIBRATION_FILE,
     FALLBACK_BACKEND,
     PACKED_DTYPES,
+    fits_calibration,
     is_thrud,
     option,
     packed_dtype,
@@ -84,10 +86,26 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
             "other requests then decide where a prompt is cut, and its bits depend on the cuts. "
             "Add --no-enable-chunked-prefill --no-enable-prefix-caching."
         )
-    dtype = packed_dtype(config)
-    if dtype is not None and option(config, CALIBRATION_FILE) is None:
+    if fits_calibration(config):
         for obstacle in _obstacles_to_calibrating(config):
-            yield f"With the cache dtype {dtype}, {obstacle}. {FILE_REMEDY}"
+            yield f"With the cache dtype {packed_dtype(config)}, {obstacle}. {FILE_REMEDY}"
+    if _drafter_doubles_states(config):
+        yield (
+            "A 16-bit drafter would enlarge every recurrent state's page in this hybrid model, so "
+            f"{config.cache_config.cache_dtype} would hold fewer tokens than plain fp8. Drop "
+            '"kv_cache_dtype" from --speculative-config, or set it to "fp8".'
+        )
+
+
+def _drafter_doubles_states(config: VllmConfig) -> bool:
+    if not config.model_config.is_hybrid or config.cache_config.cache_dtype not in PACKED_DTYPES:
+        return False
+    drafter, in_fp8 = pages.drafter_heads(config), pages.target_heads(config)._replace(format="fp8")
+    return (
+        drafter is not None
+        and drafter.format in ("bf16", "fp16")
+        and drafter.token_bytes > in_fp8.token_bytes
+    )
 
 
 def _obstacles_to_calibrating(config: VllmConfig) -> Iterator[str]:

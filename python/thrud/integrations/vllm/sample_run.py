@@ -15,12 +15,13 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.math_utils import round_up
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu import warmup
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 import thrud
 from thrud._files.calibration_sample import Piece, calibration_sample
 from thrud._files.own_sample import spread
+from thrud.integrations.common.layers import PAGE_UNIT
 from thrud.integrations.common.recorder import Placement
-from thrud.integrations.vllm.backend import PAGE_UNIT
 from thrud.integrations.vllm.settings import OWN_TOKENS
 
 _MOST_PIECES_A_STEP = 8
@@ -47,7 +48,7 @@ class SampleRun:
         ]
         extensible = getattr(runner, "extensible_kv_cache", None)
         pages = runner.kv_cache_config.num_blocks
-        pages = extensible.warmup_committable_blocks if extensible else pages
+        pages = min(pages, extensible.warmup_committable_blocks) if extensible else pages
         self.batch: int = min(
             _MOST_PIECES_A_STEP,
             runner.max_num_reqs,
@@ -67,7 +68,8 @@ class SampleRun:
 
     def steps(self) -> Iterator[Placement]:
         """Yields each step's placement, and runs that step when asked for the next."""
-        with self._unobserved():
+        self._clear_pages()
+        with self._unobserved(), self._without_graphs():
             for first in range(0, len(self._pieces), self.batch):
                 step, placement = self._schedule(self._pieces[first : first + self.batch])
                 yield placement
@@ -77,6 +79,34 @@ class SampleRun:
                 finish = SchedulerOutput.make_empty()
                 finish.finished_req_ids = set(step.num_scheduled_tokens)
                 self._worker.execute_model(finish)
+
+    def page_size(self, layer_name: str) -> int:
+        groups = zip(self._runner.kv_cache_config.kv_cache_groups, self._page_sizes, strict=True)
+        return next(size for group, size in groups if layer_name in group.layer_names)
+
+    def _clear_pages(self) -> None:
+        """A piece has no past, so a state or an unpacked layer must read zeros in its place."""
+        blocks = self._runner.kv_cache_config.num_blocks
+        for layer in self._worker.vllm_config.compilation_config.static_forward_context.values():
+            memory = getattr(layer, "kv_cache", ())
+            for tensor in [memory] if isinstance(memory, torch.Tensor) else memory:
+                tensor[: self._pages * max(1, len(tensor) // blocks)].zero_()
+
+    @contextlib.contextmanager
+    def _without_graphs(self) -> Iterator[None]:
+        """A replayed step would not pass through Python, where the sample is recorded."""
+        owners = filter(None, [self._runner, self._runner.speculator])
+        managers = [
+            manager
+            for owner in owners
+            for manager in vars(owner).values()
+            if isinstance(manager, CudaGraphManager) and manager._graphs_captured
+        ]
+        for manager in managers:
+            manager._graphs_captured = False
+        yield
+        for manager in managers:
+            manager._graphs_captured = True
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:

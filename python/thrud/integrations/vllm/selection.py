@@ -19,7 +19,8 @@ from vllm.v1.attention import selector
 from vllm.v1.attention.backend import AttentionType
 
 import thrud
-from thrud.integrations.vllm.backend import PAGE_UNIT, PackedThrudBackend, ThrudBackend
+from thrud.integrations.common.layers import PAGE_UNIT, AttentionLayer, Feature, obstacle
+from thrud.integrations.vllm.backend import PackedThrudBackend, ThrudBackend
 from thrud.integrations.vllm.configuration import fallback_backend
 from thrud.integrations.vllm.layer import unsupported_option
 from thrud.integrations.vllm.settings import PACKED_DTYPES, cache_format, is_thrud
@@ -35,7 +36,8 @@ class Obstacle:
     remedy: str = STANDARD_REMEDY
 
 
-_option_obstacle: ContextVar[str | None] = ContextVar("thrud_option_obstacle", default=None)
+# The arguments of the layer that is being built.
+_arguments: ContextVar[dict[str, Any]] = ContextVar("thrud_layer_arguments")
 
 
 @functools.cache
@@ -46,11 +48,11 @@ def install() -> None:
 
     @functools.wraps(construct)
     def construct_layer(*args: Any, **kwargs: Any) -> None:
-        token = _option_obstacle.set(_check_options(signature.bind(*args, **kwargs).arguments))
+        token = _arguments.set(signature.bind(*args, **kwargs).arguments)
         try:
             construct(*args, **kwargs)
         finally:
-            _option_obstacle.reset(token)
+            _arguments.reset(token)
 
     Attention.__init__ = construct_layer
     selector._cached_get_attn_backend = functools.partial(_choose, choose_stock)
@@ -66,16 +68,16 @@ def _choose(choose_stock: Any, backend: Any, attn_selector_config: Any, **option
             reason = f"{name} cannot read the cache dtype {layer.kv_cache_dtype}"
             raise _refusal(reason, "Use --attention-backend THRUD, or --kv-cache-dtype fp8")
         return choose_stock(backend=backend, attn_selector_config=layer, **options)
-    obstacle = _find_obstacle(layer)
-    if obstacle is None:
+    found = _find_obstacle(layer)
+    if found is None:
         return PackedThrudBackend if packed else ThrudBackend
     if packed:
-        reason = f"Thrud cannot serve {obstacle.layers}, and only it reads {layer.kv_cache_dtype}"
-        raise _refusal(reason, obstacle.remedy)
+        reason = f"Thrud cannot serve {found.layers}, and only it reads {layer.kv_cache_dtype}"
+        raise _refusal(reason, found.remedy)
     fallback = fallback_backend(get_current_vllm_config())
     stock = choose_stock(backend=fallback, attn_selector_config=layer, **options)
     logger.warning_once(
-        "Thrud cannot serve %s, so those layers use %s.", obstacle.layers, stock.get_name()
+        "Thrud cannot serve %s, so those layers use %s.", found.layers, stock.get_name()
     )
     return stock
 
@@ -86,25 +88,33 @@ def _refusal(reason: str, remedy: str) -> thrud.UnsupportedError:
     return thrud.UnsupportedError(f"{reason}. {remedy}.")
 
 
-def _check_options(arguments: dict[str, Any]) -> str | None:
-    if arguments.get("head_size_v") not in (None, arguments["head_size"]):
-        return "K and V heads of different sizes"
-    options = {k: v for k, v in arguments.get("extra_impl_args", {}).items() if k != "sinks"}
-    return unsupported_option(alibi_slopes=arguments.get("alibi_slopes"), **options)
+def _describe(layer: Any, arguments: dict[str, Any]) -> AttentionLayer:
+    has = {
+        Feature.LATENT: layer.use_mla,
+        Feature.CROSS: layer.attn_type == AttentionType.ENCODER_DECODER,
+        Feature.ENCODER: layer.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY),
+        Feature.ALIBI: arguments.get("alibi_slopes") is not None,
+        Feature.IMAGE_SPANS: layer.use_mm_prefix,
+    }
+    q_heads = arguments.get("num_heads", 1)
+    return AttentionLayer(
+        q_heads=q_heads,
+        kv_heads=arguments.get("num_kv_heads") or q_heads,
+        head_dim=layer.head_size,
+        value_dim=arguments.get("head_size_v"),
+        features=frozenset(feature for feature, present in has.items() if present),
+    )
 
 
 def _find_obstacle(layer: Any) -> Obstacle | None:
-    if option := _option_obstacle.get():
-        return Obstacle(option)
-    if layer.attn_type != AttentionType.DECODER:
-        return Obstacle(f"encoder attention ({layer.attn_type})")
-    if layer.use_mla:
-        return Obstacle("multi-head latent attention")
-    if layer.use_mm_prefix:
-        remedy = f"{STANDARD_REMEDY}, or turn images off with --language-model-only"
-        return Obstacle("bidirectional attention over image tokens", remedy)
-    if not ThrudBackend.supports_head_size(layer.head_size):
-        return Obstacle(f"head size {layer.head_size}")
+    arguments = _arguments.get({})
+    format = cache_format(layer.kv_cache_dtype, layer.dtype) or "bf16"
+    reason = obstacle(_describe(layer, arguments), format)
+    if reason == Feature.IMAGE_SPANS.value:
+        return Obstacle(reason, f"{STANDARD_REMEDY}, or turn images off with --language-model-only")
+    options = {k: v for k, v in arguments.get("extra_impl_args", {}).items() if k != "sinks"}
+    if reason := reason or unsupported_option(**options):
+        return Obstacle(reason)
     if not ThrudBackend.supports_block_size(layer.block_size):
         remedy = f"Use a --block-size that {PAGE_UNIT} divides"
         return Obstacle(f"block size {layer.block_size}", remedy)

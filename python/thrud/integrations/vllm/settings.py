@@ -57,6 +57,10 @@ def packed_dtype(config: "VllmConfig") -> str | None:
     return next((name for name in names if name in PACKED_DTYPES), None)
 
 
+def fits_calibration(config: "VllmConfig") -> bool:
+    return packed_dtype(config) is not None and option(config, CALIBRATION_FILE) is None
+
+
 def is_thrud(backend: object) -> bool:
     return getattr(backend, "name", None) == BACKEND_NAME
 

@@ -1,20 +1,29 @@
 """Thrud's part in a worker's start-up, in the order that vLLM calls it."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from vllm.config import get_layers_from_vllm_config
+from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
+from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import max_decode_query_len
 
 import thrud
-from thrud.integrations.vllm import banner, calibration, connectors, selection
+from thrud.integrations.vllm import banner, calibration, capacity, connectors, refit, selection
 from thrud.integrations.vllm.configuration import calibration_file, configure
 from thrud.integrations.vllm.layer import LayerCache, ThrudImpl
-from thrud.integrations.vllm.settings import PACKED_DTYPES, cache_format, packed_dtype
+from thrud.integrations.vllm.settings import (
+    PACKED_DTYPES,
+    cache_format,
+    fits_calibration,
+    packed_dtype,
+)
+
+logger = init_logger("vllm.thrud")
 
 
 class WorkerHooks:
@@ -39,20 +48,25 @@ class WorkerHooks:
         self._wrap("compile_or_warm_up_model", self._warming_up)
         self._wrap("extend_kv_cache", self._extending)
         self._wrap("shutdown", self._releasing)
+        for name in ("get_kv_cache_layer_configs", "get_kv_cache_spec"):  # Before 0.35, the second.
+            self._wrap(name, self._sizing_pages, self._worker.model_runner)
+        self._worker.thrud_has_new_weights = self._has_new_weights
+        self._worker.thrud_refit = self._refit
         self._worker.thrud_export_calibration = lambda: calibration.export(
             self._config, self._packed_caches()
         )
 
-    def _wrap(self, name: str, hook: Callable[[], Iterator[None]]) -> None:
-        """Runs `hook` around a method of this worker alone, if this release of vLLM has it."""
-        if hasattr(self._worker, name):
-            around = contextlib.contextmanager(hook)()
-            setattr(self._worker, name, around(getattr(self._worker, name)))
+    def _wrap(self, name: str, hook: Callable[[], Iterator[None]], owner: Any = None) -> None:
+        """Runs `hook` around a method of this worker, or `owner`, if this vLLM has that method."""
+        owner = owner or self._worker
+        if hasattr(owner, name):
+            setattr(owner, name, contextlib.contextmanager(hook)()(getattr(owner, name)))
 
     def _loading(self) -> Iterator[None]:
         yield
         # Now is after the pools that sleep mode empties, and before memory is measured.
         self._find_layers()
+        self._unsized_cache = copy.copy(self._config.cache_config)
         size = max(map(self._workspace_size, self._served), default=0)
         workspace = torch.empty(size, dtype=torch.uint8, device=self._worker.device)
         for layer in self._served:
@@ -62,6 +76,10 @@ class WorkerHooks:
             connectors.pin_calibration(self._config, file.fingerprint)
             self._calibration_source = f"{file.path} ({file.fingerprint})"
 
+    def _sizing_pages(self) -> Iterator[None]:
+        with set_current_vllm_config(self._config):  # A page's size depends on the other layers.
+            yield
+
     def _releasing(self) -> Iterator[None]:
         yield
         for cache in self._caches:
@@ -70,12 +88,15 @@ class WorkerHooks:
     def _warming_up(self) -> Iterator[None]:
         # Before any graph is captured, since the recorders need every step to pass through Python.
         with torch.inference_mode():
-            if packed_dtype(self._config) and self._calibration_source is None:
-                self._calibration_source = calibration.fit(self._worker, self._packed_caches())
+            if fits_calibration(self._config):
+                how = calibration.fit(self._worker, self._packed_caches())
+                self._calibration_source = f"fitted at start-up {how}"
             for cache in self._caches:
                 cache.release()
                 cache.view(cache.layer.kv_cache)
         yield
+        if fits_calibration(self._config):  # Only now have the weight swaps finished.
+            self._fitted_weights = self._sample_weights()
         if not getattr(self._config.cache_config, "enable_extensible_kv_cache", False):
             self._show_banner()
 
@@ -84,7 +105,39 @@ class WorkerHooks:
         self._show_banner()  # Only now does an extensible cache have its size.
 
     def _show_banner(self) -> None:
-        banner.show(self._worker, self._served, self._fallen_back, self._calibration_source)
+        plans = self._compare_plans() if self._worker.rank == 0 else None
+        facts = banner.Facts(self._served, self._fallen_back, self._calibration_source, plans)
+        banner.show(self._worker, facts)
+
+    def _compare_plans(self) -> capacity.Comparison | None:
+        try:
+            plans = capacity.compare(self._config, self._unsized_cache)
+        except Exception as error:  # The model or its settings may rule the other dtypes out.
+            logger.warning("Thrud could not compare its cache with fp8's: %r", error)
+            return None
+        if plans and packed_dtype(self._config):
+            for shortfall in capacity.shortfalls(self._config, plans):
+                logger.warning(shortfall)
+        return plans
+
+    def _has_new_weights(self) -> bool:
+        if getattr(self._worker, "has_incomplete_weight_update", lambda: False)():
+            return False
+        return not torch.equal(self._sample_weights(), self._fitted_weights)
+
+    @torch.inference_mode()
+    def _refit(self) -> None:
+        how = calibration.fit(self._worker, self._packed_caches())
+        self._fitted_weights = self._sample_weights()
+        for cache in self._packed_caches():
+            cache.view(cache.layer.kv_cache).set_calibration(cache.calibration)
+        logger.info("Thrud fitted its calibration to the new weights, %s", how)
+
+    def _sample_weights(self) -> torch.Tensor:
+        runner = self._worker.model_runner
+        models = runner.get_model(), getattr(runner.speculator, "model", None)
+        modules = (model for model in models if isinstance(model, torch.nn.Module))
+        return refit.sample_weights(modules, self._worker.device)
 
     def _packed_caches(self) -> list[LayerCache]:
         return [cache for cache in self._caches if thrud.is_packed(cache.format)]
