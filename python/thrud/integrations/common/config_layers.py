@@ -3,6 +3,7 @@
 from typing import Any
 
 from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from thrud.integrations.common.layers import AttentionLayer, Feature
 
@@ -54,6 +55,12 @@ def _kv_heads(own: Any) -> int:
     return int(getattr(own, "num_key_value_heads", None) or own.num_attention_heads)
 
 
+def _is_masked_model(own: Any) -> bool:
+    """Such as BERT, which can also be set up as a decoder."""
+    is_decoder = getattr(own, "is_decoder", False)
+    return own.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
+
+
 def _features(config: Any, own: Any, kind: str, index: int) -> frozenset[Feature]:
     bidirectional = getattr(own, "use_bidirectional_attention", None)
     image_spans = config.model_type in _MODELS_WITH_IMAGE_SPANS or (
@@ -62,7 +69,7 @@ def _features(config: Any, own: Any, kind: str, index: int) -> frozenset[Feature
     has = {
         Feature.LATENT: getattr(own, "kv_lora_rank", None),
         Feature.SPARSE: kind not in _PLAIN_KINDS,
-        Feature.ENCODER: bidirectional in (True, "all") and not image_spans,
+        Feature.ENCODER: bidirectional in (True, "all") or _is_masked_model(own),
         Feature.CROSS: config.is_encoder_decoder
         or getattr(own, "add_cross_attention", False)
         or index in (getattr(own, "cross_attention_layers", None) or ()),
