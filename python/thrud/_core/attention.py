@@ -218,13 +218,19 @@ _append_and_attend_operator = operators.define(
 )
 
 
-def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+def merge(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Joins attention over two disjoint sets of keys, from each one's output and LSE.
 
     Returns the output, in out_a's dtype, and the LSE over both. Pass sinks to one part only.
+    `out`, if given, receives the output, and may be out_a or out_b.
     """
     require_tensor("out_a", out_a)
-    out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
+    if out is None:
+        out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
+    else:
+        prepare_out(out)
     lse = out_a.new_empty(out_a.shape[:2], dtype=torch.float32)
     (_merge_operator if is_traced() else _merge)(out_a, lse_a, out_b, lse_b, out, lse)
     return out, lse
@@ -240,7 +246,7 @@ def _merge(
         out_b=call.rows("out_b", out_b),
         lse_a=call.array("lse_a", lse_a, torch.float32, lse.shape, "tokens, heads"),
         lse_b=call.array("lse_b", lse_b, torch.float32, lse.shape, "tokens, heads"),
-        out=call.rows("out", out),
+        out=call.rows("out", out, True),
         lse=lse.data_ptr(),
     )
     library().thrud_merge(context(device), addressof(args))

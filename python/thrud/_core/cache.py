@@ -13,8 +13,8 @@ from thrud._core import operators, support
 from thrud._core.arguments import Arguments, context, require_tensor
 from thrud._core.calibration import Calibration
 from thrud._core.device import Device, check_device
-from thrud._core.native import UnsupportedError, library
-from thrud._core.operators import is_traced
+from thrud._core.native import UnsupportedError, library, structs
+from thrud._core.operators import is_traced, prepare_out
 from thrud._core.pages import Pages, byte_strides, cache_struct, own_pages, wrapped_pages
 from thrud._core.scalars import int32, real
 
@@ -132,6 +132,11 @@ class PagedCache:
         offset, gain = self._pages.key_offset, self._pages.key_gain
         return None if offset is None or gain is None else Calibration(offset, gain)
 
+    @property
+    def key_offset(self) -> Tensor | None:
+        """The calibration's offset itself, on the device. Change it only by `set_calibration`."""
+        return self._pages.key_offset
+
     def append(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         """Stores k and v, each [tokens, kv_heads, head_dim], at int64 `slots`. -1 is skipped."""
         (_append_operator if is_traced() else _append)(self._pages, k, v, slots)
@@ -144,6 +149,16 @@ class PagedCache:
         v = torch.empty_like(k)
         (_read_operator if is_traced() else _read)(self._pages, slots, k, v)
         return k, v
+
+    def expand(self, page_table: Tensor, spans: Tensor, k: Tensor, v: Tensor) -> None:
+        """Fills k and v with runs of tokens, fast, for another attention kernel to read.
+
+        The keys lack `key_offset`. Each row of `spans`, int32 [count, 4], is a request, its first
+        position to copy, the row that this goes to and the number of tokens. Other rows become 0.
+        """
+        prepare_out(k)
+        prepare_out(v)
+        (_expand_operator if is_traced() else _expand)(self._pages, page_table, spans, k, v)
 
     def set_calibration(self, calibration: Calibration | None) -> None:
         """Changes the calibration in place, so captured graphs see it. Stored tokens become void.
@@ -261,8 +276,27 @@ def _read(pages: Pages, slots: Tensor, k: Tensor, v: Tensor) -> None:
     )
 
 
+def _expand(pages: Pages, page_table: Tensor, spans: Tensor, k: Tensor, v: Tensor) -> None:
+    call, cache = Arguments(pages[0].device), cache_struct(pages)
+    requests, table, table_stride, max_pages = call.page_table(page_table)
+    require_tensor("spans", spans)
+    args = structs.ExpandArgs(
+        spans=call.array("spans", spans, torch.int32, (*spans.shape[:1], 4), "count, 4"),
+        span_count=int32("the number of spans", spans.numel() // 4),
+        cache=addressof(cache),
+        page_table=table,
+        page_table_stride=table_stride,
+        requests=requests,
+        max_pages=max_pages,
+        k=call.rows("k", k, True),
+        v=call.rows("v", v, True),
+    )
+    library().thrud_expand(context(pages[0].device), addressof(args))
+
+
 _append_operator = operators.define("_append", _append, writes=("memory", "v_memory"))
 _read_operator = operators.define("_read", _read, writes=("k", "v"))
+_expand_operator = operators.define("_expand", _expand, writes=("k", "v"))
 
 
 def _as_pages(data: Tensor, page_bytes: int) -> Tensor:
