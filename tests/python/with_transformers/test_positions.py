@@ -1,11 +1,15 @@
 """A model's length counts RoPE's scaling, wherever it is used."""
 
+import json
+
 import pytest
+from mutations import assert_survives_damage
 from sample_models import random_model, transformers
 from saved_models import command, save
 
 from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers.calibration import sample
+from thrud.tools.common.checkpoint import load_config
 
 ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -46,3 +50,10 @@ def test_the_commands_reach_them(tmp_path):
     assert command("generate", folder, "x" * 100, "--max-new-tokens", 1)[0] == 0
     _, table = command("accuracy", folder, "--kv", "fp6", "--tokens", 16, "--context", 0)
     assert "late: positions 112 to 127" in table
+
+
+def test_a_damaged_config_is_one_line(tmp_path):
+    config = {"model_type": "llama", "max_position_embeddings": 64, "rope_scaling": YARN}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    read = lambda _: model_positions(load_config(str(tmp_path)))  # noqa: E731
+    assert_survives_damage(read, path, count=40, named=tmp_path)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from thrud._files.reading import reading
+
 _LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
 
 
@@ -13,9 +15,13 @@ def model_positions(config: Any) -> int | None:
     others leave it. So the result is the larger of that length and the factor times the original.
     """
     settings = config if isinstance(config, Mapping) else config.to_dict()
-    settings = settings.get("text_config") or settings
+    with reading(settings.get("_name_or_path") or "the model's config"):
+        return _positions(settings.get("text_config") or settings)
+
+
+def _positions(settings: Mapping[str, Any]) -> int | None:
     stated = next((settings[key] for key in _LENGTH_KEYS if settings.get(key)), None)
-    if stated is None:
+    if stated is None or stated < 0:  # Some models say -1 for no limit.
         return None
     if "gemma3" in settings.get("model_type", ""):  # It states the scaled length, and no original.
         return int(stated)
@@ -30,4 +36,4 @@ def _reach(rope: Mapping[str, Any], original: int) -> float:
     if rope.get("rope_type", rope.get("type")) in (None, "default", "llama3"):
         return 0
     trained = rope.get("original_max_position_embeddings") or original
-    return float(trained * (rope.get("factor") or 1))
+    return float(trained) * float(rope.get("factor") or 1)

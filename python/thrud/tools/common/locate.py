@@ -34,4 +34,4 @@ def _check_hub(name: str) -> None:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0][:400]
