@@ -23,11 +23,12 @@ if TYPE_CHECKING:
         supports,
     )
     from thrud._core.weights import Fp8Weight, Nvfp4Weight, quantize_weight
+    from thrud.integrations.transformers import disable as disable
     from thrud.integrations.transformers import enable as enable
 
     __version__: str
 
-# `enable` needs transformers, which `from thrud import *` must not.
+# `enable` and `disable` need transformers, which `from thrud import *` must not.
 __all__ = [
     "Calibration",
     "CalibrationSums",
@@ -60,7 +61,7 @@ _EXPORTS = {
     "_core.cache": ["PagedCache"],
     "_core.calibration": ["Calibration", "CalibrationSums"],
     "_core.device": ["check_device", "kernel_name", "workspace_size"],
-    "integrations.transformers": ["enable"],
+    "integrations.transformers": ["disable", "enable"],
     "_core.linear": ["linear", "linear_overlapped", "linear_plan"],
     "_core.support": [
         "__version__",

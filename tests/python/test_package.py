@@ -80,7 +80,7 @@ def test_a_bad_library_is_named(library):
 
 def test_public_names():
     assert all(callable(getattr(thrud, name)) for name in thrud.__all__)
-    assert set(dir(thrud)) == {*thrud.__all__, "enable", "__version__"}
+    assert set(dir(thrud)) == {*thrud.__all__, "disable", "enable", "__version__"}
     assert f'THRUD_VERSION "{thrud.__version__}"' in (ROOT / "include/thrud/thrud.h").read_text()
     assert not hasattr(thrud, "no_such_name")
 
@@ -109,7 +109,8 @@ LAYERS = ["_core", "_files", "integrations", "tools", "serve", "bench", "cli", "
 def broken_rule(source, target):
     """Why one module may not import another. Each is the parts of its name after `thrud`."""
     exported = target[0] in dir(thrud)
-    layer = {"enable": "integrations"}.get(target[0], "_core") if exported else target[0]
+    layer = {"disable": "integrations", "enable": "integrations"}.get(target[0], "_core")
+    layer = layer if exported else target[0]
     if source[0] not in LAYERS or layer not in LAYERS:
         return "the layer is unknown"
     if LAYERS.index(layer) > LAYERS.index(source[0]):

@@ -54,10 +54,28 @@ FAMILIES = {
 }
 
 
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+# Those whose caches are built in other ways, which fewer tests run.
+RARER_FAMILIES = {
+    "mistral": {"sliding_window": WINDOW},
+    "falcon_h1": {"mamba_d_ssm": 64, **_MAMBA},
+    "gemma3n_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": WINDOW,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+        "laurel_rank": 8,
+        "activation_sparsity_pattern": [0.0] * 4,
+    },
+}
+
+
 def random_model(family, *, seed=0, **settings):
     """A float32 model on transformers' plain ("eager") attention, the same for the same seed."""
     config = transformers.AutoConfig.for_model(
-        family, **{**_COMMON, **FAMILIES.get(family, {}), **settings}
+        family, **{**_COMMON, **(FAMILIES | RARER_FAMILIES).get(family, {}), **settings}
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(

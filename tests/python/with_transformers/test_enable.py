@@ -2,12 +2,14 @@
 
 import copy
 import random
+import re
 
 import pytest
 import torch
 from sample_models import cache_of, error, passing, random_ids, random_model, transformers
 
 import thrud
+from thrud.integrations.transformers import calibration
 
 IDS = random_ids(2, 24)
 
@@ -47,7 +49,7 @@ def test_enabling_again_changes_the_format_and_refuses_the_old_cache(model):
     with pytest.raises(ValueError, match=r"holds fp6 on cpu.*now uses fp8"):
         model(IDS, **passing(cache_of(first)))
     assert torch.equal(thrud.enable(model)(IDS).logits, first.logits)
-    assert sum(len(module._forward_pre_hooks) for module in model.modules()) == 1
+    assert sum(len(module._forward_pre_hooks) for module in model.modules()) == 2
 
 
 def test_a_model_that_shares_the_config_is_not_affected():
@@ -72,6 +74,36 @@ def test_backward_fails_until_stock_attention_is_set_again(model):
     outputs = model(IDS, labels=IDS)
     outputs.loss.backward()
     assert torch.equal(outputs.logits, random_model("qwen3")(IDS).logits)
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_disable_undoes_everything(tied):
+    stock = random_model("qwen3", tie_word_embeddings=tied)
+    model = thrud.enable(thrud.enable(copy.deepcopy(stock), "fp8"), linear=True, lm_head="fp8")
+    model = thrud.disable(thrud.disable(copy.deepcopy(model)))
+    assert [type(module) for module in model.modules()] == [type(m) for m in stock.modules()]
+    assert not [name for module in model.modules() for name in vars(module) if "thrud" in name]
+    assert not any(module._forward_pre_hooks for module in model.modules())
+    outputs = model(IDS, labels=IDS)
+    outputs.loss.backward()
+    assert error(outputs.logits, stock(IDS).logits) <= (0 if tied else 0.05)
+    assert error(thrud.enable(model, "fp16")(IDS).logits, outputs.logits) < 0.01
+
+
+def test_weights_that_are_loaded_later_are_calibrated_for(model):
+    other = random_model("qwen3", seed=1)
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(model(IDS).logits, thrud.enable(other)(IDS).logits)
+
+
+def test_a_slow_calibration_shows_progress_and_a_quick_one_nothing(monkeypatch, capsys):
+    transformers.logging.enable_progress_bar()
+    monkeypatch.setattr(calibration, "_SECONDS_BEFORE_PROGRESS", 1000)
+    thrud.enable(random_model("qwen3"))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(calibration, "_SECONDS_BEFORE_PROGRESS", 0)
+    thrud.enable(random_model("qwen3"))
+    assert re.search("Calibrating.*/2", capsys.readouterr().err)
 
 
 def test_a_multimodal_model_has_only_its_text_decoder_switched():
@@ -131,7 +163,6 @@ def test_bad_arguments_are_named(model):
         ({"attention_mask": torch.zeros(2, 1, 24, 24)}, "2-D attention_mask"),
         ({"attention_mask": torch.ones(2, 30)}, r"shape \[2, 30\]"),
         ({"position_ids": torch.arange(24)[None] % 12, "use_cache": False}, "packed"),
-        ({"is_causal": False}, "not causal"),
         ({"output_attentions": True}, "output_attentions"),
     ],
 )
@@ -163,9 +194,7 @@ def test_stock_caches_never_bypass_thrud(model):
     filled = cache_of(random_model("qwen3")(IDS))
     with pytest.raises(thrud.UnsupportedError, match="filled without Thrud"):
         model(IDS, **passing(filled))
-    for length in (24, 64):
-        with pytest.raises(thrud.UnsupportedError, match=r"(?i)static ?cache"):
-            model(IDS, **passing(transformers.StaticCache(model.config, max_cache_len=length)))
-    for options in ({}, {"attention_mask": torch.ones_like(IDS)}):
-        with pytest.raises(thrud.UnsupportedError, match="static cache"):
-            model.generate(IDS, max_new_tokens=4, cache_implementation="static", **options)
+    static = transformers.StaticCache(model.config, max_cache_len=64)
+    random_model("qwen3")(IDS, **passing(static))
+    with pytest.raises(thrud.UnsupportedError, match="filled without Thrud"):
+        model(IDS, **passing(static))

@@ -30,7 +30,7 @@ def generate(model, ids, mask=None, *, tokens=24, **options):
         output_logits=True,
         **options,
     )
-    assert isinstance(cache_of(outputs).layers[-1], PagedLayer)
+    assert isinstance(cache_of(outputs).layers[1], PagedLayer)
     return outputs
 
 

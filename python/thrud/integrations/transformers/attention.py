@@ -7,6 +7,9 @@ import torch
 import thrud
 from thrud import UnsupportedError
 from thrud.integrations.transformers.cache import NewTokens, PagedLayer, Storage
+from thrud.integrations.transformers.fallback import STOCK_ATTENTION, attend_as_stock
+from thrud.integrations.transformers.layout import Plan, pack
+from thrud.integrations.transformers.spans import attend_runs
 from thrud.integrations.transformers.step import Step
 
 # The attribute under which each attention module of an enabled model holds its `Storage`.
@@ -16,76 +19,117 @@ STORAGE = "_thrud_storage"
 def paged_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
-    key: torch.Tensor | NewTokens,
-    value: torch.Tensor | NewTokens,
+    key: Any,
+    value: Any,
     attention_mask: object,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[torch.Tensor, Any]:
     """Takes [batch, heads, tokens, head_dim], and returns [batch, tokens, heads, head_dim]."""
-    storage = getattr(module, STORAGE, None)
-    if storage is None:
+    storage, stock = getattr(module, STORAGE, None), getattr(module, STOCK_ATTENTION, None)
+    if storage is None and stock is None:
         raise ValueError(
             "this model was built from the config of one that uses Thrud; call thrud.enable on it"
         )
-    if isinstance(key, NewTokens):
-        layer, value, key = key.layer, key.v, key.k
-    else:
-        layer = PagedLayer()  # No cache was asked for, so these pages last for this call.
-    assert isinstance(value, torch.Tensor)
-    return attend(layer, storage, query, key, value, attention_mask, options), None
+    step = require_step(attention_mask)
+    if stock is not None:
+        return attend_as_stock(stock, module, query, key, value, step, options)
+    assert storage is not None
+    if isinstance(key, NewTokens) and key.layer.is_compileable:
+        return attend(key, storage, query, step, options), None
+    return _attend_on_host(key, value, storage, query, step, options), None
 
 
-def attend(
-    layer: PagedLayer,
-    storage: Storage,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    step: object,
-    options: dict[str, Any],
-) -> torch.Tensor:
-    """Appends `key` and `value` to the layer, and attends over all that it holds."""
-    if not isinstance(step, Step):
+def require_step(attention_mask: object) -> Step:
+    if not isinstance(attention_mask, Step):
         raise UnsupportedError(
             "attention was given a ready-made mask, or none; Thrud takes only a 2-D attention_mask"
         )
-    _check_options(options)
-    batch, q_heads, tokens, head_dim = query.shape
-    if layer.get_seq_length() + tokens != step.columns or key.shape[2] != tokens:
-        raise UnsupportedError(
-            "the cache's layers are out of step: they share K and V, or an earlier call was "
-            "interrupted and a new cache is needed"
-        )
+    return attention_mask
 
+
+# Traced, this bookkeeping would be compiled anew for every length.
+@torch.compiler.disable(reason="Thrud compiles whole only on a static cache")  # type: ignore[untyped-decorator]
+def _attend_on_host(key: Any, value: Any, *arguments: Any) -> torch.Tensor:
+    if not isinstance(key, NewTokens):  # No cache was asked for, so these pages last for this call.
+        key = NewTokens(PagedLayer(), key, value)
+    return attend(key, *arguments)
+
+
+def attend(
+    new: NewTokens, storage: Storage, query: torch.Tensor, step: Step, options: dict[str, Any]
+) -> torch.Tensor:
+    """Appends the new tokens to their layer, and attends over all that it holds.
+
+    `query` has the step's tokens, or only the last of them.
+    """
+    _check_options(options)
+    if new.k.shape[2] != step.tokens or query.shape[2] > step.tokens:
+        raise UnsupportedError("Thrud cannot attend to another sequence than the queries' own")
     dtype = _kernel_dtype(query, storage.format)
-    q, k, v = (token_rows(states, dtype) for states in (query, key, value))
-    pages, plan = layer.make_room(step, storage, query.device)
-    if plan.real_tokens is not None:
-        q, k, v = q[plan.real_tokens], k[plan.real_tokens], v[plan.real_tokens]
     sinks = options.get("s_aux")
-    out = thrud.attention(
-        q,
-        pages,
-        plan.page_table,
-        plan.seq_lens,
-        q_starts=plan.q_starts,
-        max_q_len=tokens,
-        k=k,
-        v=v,
-        slots=plan.slots,
-        scale=options.get("scaling"),
-        window=step.window,
-        softcap=options.get("softcap"),
-        sinks=None if sinks is None else sinks.detach().float(),
-    )
-    if plan.real_tokens is not None:
-        out = out.new_zeros(batch * tokens, q_heads, head_dim).index_copy_(0, plan.real_tokens, out)
-    out = out.view(batch, tokens, q_heads, head_dim)
+    logits = {
+        "scale": options.get("scaling"),
+        "softcap": options.get("softcap"),
+        "sinks": None if sinks is None else sinks.detach().float(),
+    }
+
+    appended: dict[str, Any] = {}
+    if new.stored is None:  # Or else an earlier layer shares these K and V, and has appended them.
+        new.stored = _, plan = new.layer.make_room(step, storage, query.device)
+        k, v = _real_rows(new.k, dtype, plan), _real_rows(new.v, dtype, plan)
+        appended = {"k": k, "v": v, "slots": plan.slots}
+    out = _attend_rows(query, dtype, *new.stored, step, appended, logits)
+    if appended:
+        new.layer.settle(step)
     if dtype != query.dtype:
         out = out.to(query.dtype)
     if torch.is_grad_enabled():
-        out = _NoGradient.apply(out, query, key, value, sinks)
+        out = _NoGradient.apply(out, query, new.k, new.v, sinks)
     return out
+
+
+def _attend_rows(
+    query: torch.Tensor,
+    dtype: torch.dtype,
+    pages: thrud.PagedCache,
+    plan: Plan,
+    step: Step,
+    appended: dict[str, Any],
+    logits: dict[str, Any],
+) -> torch.Tensor:
+    batch, q_heads, tokens, head_dim = query.shape
+    if tokens < step.tokens and step.runs is not None:  # Runs are laid over the whole step.
+        query = torch.nn.functional.pad(query, (0, 0, step.tokens - tokens, 0))
+        return _attend_rows(query, dtype, pages, plan, step, appended, logits)[:, -tokens:]
+    if tokens < step.tokens:
+        real_tokens, q_starts = pack(step.counts()[1][:, -tokens:].to(query.device))
+        plan = plan._replace(real_tokens=real_tokens, q_starts=q_starts, new_tokens=None)
+
+    q = _real_rows(query, dtype, plan)
+    if step.runs is None:
+        out = thrud.attention(
+            q,
+            pages,
+            plan.page_table,
+            plan.seq_lens,
+            q_starts=plan.q_starts,
+            max_q_len=tokens,
+            window=plan.window,
+            **appended,
+            **logits,
+        )
+    else:
+        if appended:
+            pages.append(**appended)
+        out = attend_runs(q, pages, plan, step.runs, logits)
+    if plan.real_tokens is not None:
+        out = out.new_zeros(batch * tokens, q_heads, head_dim).index_copy_(0, plan.real_tokens, out)
+    return out.view(batch, tokens, q_heads, head_dim)
+
+
+def _real_rows(states: torch.Tensor, dtype: torch.dtype, plan: Plan) -> torch.Tensor:
+    rows = token_rows(states, dtype)
+    return rows if plan.real_tokens is None else rows[plan.real_tokens]
 
 
 def token_rows(states: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -126,5 +170,5 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
         raise UnsupportedError(
-            'Thrud\'s attention has no gradient; to train, call set_attn_implementation("sdpa")'
+            "Thrud's attention has no gradient; to train, call thrud.disable(model)"
         )

@@ -5,12 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from transformers.cache_utils import (
-    Cache,
-    CacheLayerMixin,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-)
+from transformers.cache_utils import CacheLayerMixin
 
 from thrud import Calibration, PagedCache, UnsupportedError
 from thrud.integrations.transformers.layout import PAGE_SIZE, Layout, Plan, host_tensor
@@ -48,6 +43,14 @@ class NewTokens:
         self.layer = layer
         self.k = k
         self.v = v
+        # Where attention has put them. Later layers that share these K and V only read there.
+        self.stored: tuple[PagedCache, Plan] | None = None
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "NewTokens":
+        """A layer that shares K and V asks for them on its own device."""
+        if device != self.k.device:
+            raise UnsupportedError("layers that share K and V must be on one device")
+        return self
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -62,17 +65,26 @@ class PagedLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, *, sliding_window: int | None = None, record_past: bool = False) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        CacheLayerMixin.__init__(self)
         self.sliding_window = sliding_window
         self.is_sliding = sliding_window is not None
         self.record_past = record_past
-        self.reset()
+        self._clear()
 
     def reset(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
         self.pages: PagedCache | None = None
         self.is_initialized = False
-        self._storage: Storage | None = None
-        self._layout = Layout()
+        self.storage: Storage | None = None
+        self.layout = Layout()
+
+    def allocate(self, storage: Storage, layout: Layout, device: torch.device) -> PagedCache:
+        """Gives the layer empty pages, which the caller fills with the tokens of `layout`."""
+        self.pages = storage.allocate(layout.pages_per_row * len(layout.real), device)
+        self.storage, self.layout, self.is_initialized = storage, layout, True
+        return self.pages
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         """Does nothing: only `make_room` knows the format."""
@@ -86,33 +98,30 @@ class PagedLayer(CacheLayerMixin):
     def make_room(
         self, step: Step, storage: Storage, device: torch.device
     ) -> tuple[PagedCache, Plan]:
-        """Extends the layer by the step's tokens, which the caller must then append."""
-        old = self.pages
-        if old is not None and (old.format != storage.format or old.device != device):
-            raise ValueError(
-                f"this cache holds {old.format} on {old.device}, but the model now uses "
-                f"{storage.format} on {device}; start a new cache"
-            )
-        if self.sliding_window and step.window is None and step.columns > self.sliding_window:
+        """Extends the layer by the step's tokens. The caller appends them, then calls `settle`."""
+        self._check_storage(storage, device)
+        self._check_window(step)
+        if self.layout.columns + step.tokens != step.columns:
             raise UnsupportedError(
-                f"the model's config has a sliding window of {self.sliding_window} tokens that its "
-                "mask lacks, so attention over more tokens is not defined"
+                "the cache's layers are out of step: an earlier call was interrupted, and a new "
+                "cache is needed"
             )
-        plan = step.plan(self._layout, may_drop=not self.record_past, device=device)
-        # Stored tokens are only readable with the calibration that they were written with.
-        self._storage = self._storage or storage
-        if plan.kept_pages is not None:
-            self._move(plan.layout, plan.kept_pages)
-        self._layout = plan.layout
-        self.is_initialized = True
+        change = step.change(self.layout, may_drop=not self.record_past, device=device)
+        if change.kept_pages is not None:
+            # Stored tokens are only readable with the calibration that they were written with.
+            self._move(self.storage or storage, change.layout, change.kept_pages)
+        self.layout = change.layout
         assert self.pages is not None
-        return self.pages, plan
+        return self.pages, change.plan
+
+    def settle(self, step: Step) -> None:
+        """A layer that grows has nothing left to do."""
 
     def get_seq_length(self) -> int:
-        return self._layout.columns
+        return self.layout.columns
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._layout.columns + query_length, 0
+        return self.layout.columns + query_length, 0
 
     def get_max_length(self) -> int:
         return -1
@@ -123,69 +132,51 @@ class PagedLayer(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes that many tokens if negative. If positive, it is the length to keep."""
-        count = int(tokens_to_remove)
-        columns = count if count > 0 else self._layout.columns + count
-        if columns > 0:
-            self._layout = self._layout.first_columns(columns)
+        count, columns = int(tokens_to_remove), int(self.get_seq_length())
+        self._keep_columns(min(count, columns) if count > 0 else max(0, columns + count))
+
+    def _keep_columns(self, columns: int) -> None:
+        if columns:
+            self.layout = self.layout.first_columns(columns)
         else:
-            self.reset()
+            self._clear()
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select_rows([row for row in range(len(self._layout.real)) for _ in range(repeats)])
+        self._select_rows([row for row in range(len(self.layout.real)) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages is not None:
-            rows = host_tensor(range(len(self._layout.real)))
+            rows = host_tensor(range(len(self.layout.real)))
             self._select_rows(rows[torch.as_tensor(indices, device="cpu")].tolist())
 
     def _select_rows(self, rows: Sequence[int]) -> None:
-        old_rows = len(self._layout.real)
-        if self.pages is None or list(rows) == list(range(old_rows)):
+        old_rows = len(self.layout.real)
+        if self.pages is None or self.storage is None or list(rows) == list(range(old_rows)):
             return
-        pages = host_tensor(range(self._layout.pages_per_row))[:, None] * old_rows + host_tensor(
-            rows
-        )
-        layout = self._layout.select_rows(rows)
-        self._move(layout, pages.flatten().to(self.pages.device))
-        self._layout = layout
+        firsts = host_tensor(range(self.layout.pages_per_row))[:, None] * old_rows
+        kept_pages = (firsts + host_tensor(rows)).flatten().to(self.pages.device)
+        self._move(self.storage, self.layout.select_rows(rows), kept_pages)
 
-    def _move(self, layout: Layout, kept_pages: torch.Tensor) -> None:
-        assert self._storage is not None
-        pages = self._storage.allocate(layout.pages_per_row * len(layout.real), kept_pages.device)
-        if self.pages is not None:
-            torch.index_select(self.pages.data, 0, kept_pages, out=pages.data[: len(kept_pages)])
-        self.pages = pages
+    def _move(self, storage: Storage, layout: Layout, kept_pages: torch.Tensor) -> None:
+        old = self.pages
+        pages = self.allocate(storage, layout, kept_pages.device)
+        if old is not None:
+            torch.index_select(old.data, 0, kept_pages, out=pages.data[: len(kept_pages)])
 
-
-def adopt(cache: Cache) -> None:
-    """Replaces a stock cache's empty attention layers with paged ones, in place.
-
-    The cache object stays the caller's own, and keeps any layers of recurrent state.
-    """
-    if getattr(cache, "offloading", False) or not hasattr(cache, "layers"):
-        raise UnsupportedError("Thrud's pages cannot be offloaded, or serve cross-attention")
-    stock = {
-        index: layer
-        for index, layer in enumerate(cache.layers)
-        if type(layer) is not PagedLayer and isinstance(layer, CacheLayerMixin)
-    }
-    for layer in stock.values():
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise UnsupportedError(
-                f"Thrud's pages can replace the plain layers of a DynamicCache, but not the "
-                f"{type(layer).__name__} of a {type(cache).__name__}"
+    def _check_storage(self, storage: Storage, device: torch.device) -> None:
+        old = self.pages
+        if old is not None and (old.format != storage.format or old.device != device):
+            raise ValueError(
+                f"this cache holds {old.format} on {old.device}, but the model now uses "
+                f"{storage.format} on {device}; start a new cache"
             )
-        if layer.get_seq_length() > 0:
+
+    def _check_window(self, step: Step) -> None:
+        if self.sliding_window and step.window is None and step.columns > self.sliding_window:
             raise UnsupportedError(
-                "this cache was filled without Thrud; pass an empty one, or none"
+                f"the model's config has a sliding window of {self.sliding_window} tokens that its "
+                "mask lacks, so attention over more tokens is not defined"
             )
-    for index, layer in stock.items():
-        cache.layers[index] = PagedLayer(
-            sliding_window=getattr(layer, "sliding_window", None),
-            record_past=getattr(layer, "record_past", False),
-        )
-    if cache.layer_class_to_replicate is not None:
-        cache.layer_class_to_replicate = PagedLayer

@@ -1,11 +1,14 @@
 """One run of the calibration sample, which also finds a model's attention modules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
+from transformers.utils import logging
 
 import thrud
 from thrud import UnsupportedError
@@ -13,47 +16,87 @@ from thrud._files.calibration_file import Source
 from thrud._files.calibration_sample import Piece, calibration_sample
 from thrud._files.identity import Identity, sketch
 from thrud._files.own_sample import spread
+from thrud.integrations.common.layers import AttentionLayer, obstacle
 from thrud.integrations.common.positions import model_positions
-from thrud.integrations.transformers.attention import attend, token_rows
-from thrud.integrations.transformers.cache import PagedLayer, Storage
-from thrud.integrations.transformers.layout import PAGE_SIZE
+from thrud.integrations.transformers.attention import attend, require_step, token_rows
+from thrud.integrations.transformers.cache import NewTokens, PagedLayer, Storage
+from thrud.integrations.transformers.fallback import attend_as_stock, stock_attention
+from thrud.integrations.transformers.step import Step
 
 CALIBRATING = "thrud_calibration"
 
 # Any other tensor that a model gives its attention function, such as a bias, would be ignored.
 _KNOWN_TENSORS = ("position_ids", "cache_position", "s_aux")
 _DEFAULT_POSITIONS = 4096
+_SECONDS_BEFORE_PROGRESS = 2
 
 
-class _Run(NamedTuple):
+@dataclass(frozen=True)
+class Recipe:
+    """All that a calibration needs, so that it can be repeated when the weights change."""
+
     format: str
+    pieces: list[Piece]
     file: Source | None
-    found: dict[torch.nn.Module, Storage]
+    stock: str  # "sdpa" or "eager", for the layers that Thrud cannot serve.
+
+
+@dataclass
+class Findings:
+    """The attention modules, in the order that they run."""
+
+    served: dict[torch.nn.Module, Storage] = field(default_factory=dict)
+    obstacles: dict[torch.nn.Module, str] = field(default_factory=dict)
+
+
+@dataclass
+class _Run:
+    recipe: Recipe
+    found: Findings
+    progress: Any
+    layers_done: int = 0
+    keys: list[tuple[torch.Tensor, Storage]] = field(default_factory=list)
 
 
 _run: ContextVar[_Run] = ContextVar("thrud_calibration")
 
 
-def calibrate(
-    decoder: PreTrainedModel,
-    format: str,
-    tokenizer: Any,
-    *,
-    file: Source | None = None,
-    own_tokens: Sequence[Sequence[int]] | None = None,
-) -> dict[torch.nn.Module, Storage]:
-    """Returns the storage of each attention module, in the order that they run."""
-    pieces = sample(decoder, tokenizer, own_tokens)
-    if file is not None or not thrud.is_packed(format):
+@torch.no_grad()
+def calibrate(decoder: PreTrainedModel, recipe: Recipe) -> Findings:
+    pieces = recipe.pieces
+    if recipe.file is not None or not thrud.is_packed(recipe.format):
         pieces = pieces[:1]  # Nothing to fit: the run only finds the modules.
-    run = _Run(format, file, {})
-    decoder.config._attn_implementation = CALIBRATING
-    token = _run.set(run)
-    try:
-        decoder(**as_batch(pieces, input_device(decoder)), use_cache=False)
-    finally:
-        _run.reset(token)
+    inputs = as_batch(pieces, input_device(decoder))
+    inputs["input_ids"] %= decoder.config.vocab_size  # It may have shrunk since the sample was cut.
+    with ExitStack() as after:
+        after.enter_context(evaluating(decoder))
+        progress = logging.tqdm(
+            desc="Calibrating Thrud's cache",
+            total=decoder.config.num_hidden_layers,
+            unit="layer",
+            delay=_SECONDS_BEFORE_PROGRESS,
+            leave=False,
+        )
+        run = _Run(recipe, Findings(), after.enter_context(progress))
+        after.callback(_run.reset, _run.set(run))
+        config = decoder.config
+        after.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        config._attn_implementation = CALIBRATING
+        decoder(**inputs, use_cache=False)
     return run.found
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """As `model.eval()`, but each module gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def sample(
@@ -116,23 +159,55 @@ def calibrating_attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Fits the module's storage to its q and k, then attends as it will from now on."""
-    format, file, found = _run.get()
-    _, kv_heads, _, head_dim = key.shape
-    if module in found:
+    run, step = _run.get(), require_step(attention_mask)
+    if module in run.found.served or module in run.found.obstacles:
         raise UnsupportedError("a layer attends more than once in a forward call")
-    if value.shape != key.shape:
-        raise UnsupportedError(f"V's head_dim ({value.shape[3]}) differs from K's ({head_dim})")
+    if step.runs is not None:
+        raise UnsupportedError("its attention over text is not causal")
+    done = (getattr(module, "layer_idx", None) or 0) + 1
+    run.progress.update(done - run.layers_done)
+    run.layers_done = done
+
+    if reason := _obstacle(query, key, value, step, options, run.recipe.format):
+        run.found.obstacles[module] = reason
+        attention = stock_attention(module, run.recipe.stock)
+        return attend_as_stock(attention, module, query, key, value, step, options)
+    # A layer that shares an earlier one's K and V is given the very same tensor.
+    storage = next((shared for earlier, shared in run.keys if earlier is key), None)
+    if storage is None:
+        storage = _fit(module, query, key, run.recipe)
+        run.keys.append((key, storage))
+    run.found.served[module] = storage
+    return attend(NewTokens(PagedLayer(), key, value), storage, query, step, options), None
+
+
+def _obstacle(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    step: Step,
+    options: dict[str, Any],
+    format: str,
+) -> str | None:
+    """Words that complete "Thrud cannot serve", judged by what the layer really passes."""
     for name, option in options.items():
         if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS:
-            raise UnsupportedError(f"its attention takes {name}, which Thrud's does not")
-    thrud.page_bytes(format, PAGE_SIZE, kv_heads, head_dim)  # Refuses a shape, naming the limit.
+            return f"attention that takes {name}"
+    if step.is_chunked:
+        return "chunked attention"
+    layer = AttentionLayer(query.shape[1], key.shape[1], key.shape[3], value.shape[3])
+    return obstacle(layer, format)
 
+
+def _fit(
+    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, recipe: Recipe
+) -> Storage:
+    _, kv_heads, _, head_dim = key.shape
     calibration = None
-    if file is not None:
-        calibration = file.layer(layer_key(module), kv_heads=kv_heads, head_dim=head_dim)
-    elif thrud.is_packed(format):
+    if recipe.file is not None:
+        calibration = recipe.file.layer(layer_key(module), kv_heads=kv_heads, head_dim=head_dim)
+    elif thrud.is_packed(recipe.format):
         calibration = thrud.Calibration.fit(
             token_rows(query, torch.float32), token_rows(key, torch.float32)
         )
-    found[module] = Storage(format, kv_heads, head_dim, calibration)
-    return attend(PagedLayer(), found[module], query, key, value, attention_mask, options), None
+    return Storage(recipe.format, kv_heads, head_dim, calibration)

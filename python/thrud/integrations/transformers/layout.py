@@ -6,7 +6,6 @@ there is no allocator, and a cache grows at its end.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ PAGE_SIZE = 16
 
 
 class Layout(NamedTuple):
-    """A value, so that layers in the same state can share one `Plan`."""
+    """A value, so that layers in the same state can share one `Change`."""
 
     real: tuple[bytes, ...] = ()  # For each row, a byte a column: 1 for a token, 0 for padding.
     dropped_pages: tuple[int, ...] = ()  # For each row, leading pages that left the window.
@@ -37,22 +36,44 @@ class Layout(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How one step changes a layer, and the arguments of its attention call."""
+class Plan(NamedTuple):
+    """The arguments of one step's attention call."""
 
-    layout: Layout
-    kept_pages: torch.Tensor | None  # If set, new storage is needed, which begins with these.
-    real_tokens: torch.Tensor | None  # If the step has padding, the indices of its other tokens.
+    real_tokens: torch.Tensor | None  # If the step may have padding, the tokens to take, in order.
     slots: torch.Tensor
     page_table: torch.Tensor
     seq_lens: torch.Tensor
     q_starts: torch.Tensor | None
+    window: int | None
+    # For each row, where the host knows them: its real new tokens, and its `seq_lens`.
+    new_tokens: list[int] | None = None
+    lengths: list[int] | None = None
+
+
+class Change(NamedTuple):
+    """What one step does to a layer that grows."""
+
+    layout: Layout
+    kept_pages: torch.Tensor | None  # If set, new storage is needed, which begins with these.
+    plan: Plan
 
 
 def host_tensor(values: Sequence[int]) -> torch.Tensor:
     """On the CPU, whatever `torch.set_default_device` says."""
     return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
+def pack(is_real: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A plan's `real_tokens` and `q_starts`, without reading the device.
+
+    Padding cannot be left out of a fixed shape. It goes last, where no request owns it.
+    """
+    order = torch.argsort((~is_real).flatten().byte(), stable=True)
+    return order, torch.nn.functional.pad(is_real.sum(1).cumsum(0), (1, 0)).int()
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
 
 
 def plan_step(
@@ -62,19 +83,19 @@ def plan_step(
     window: int | None,
     may_drop: bool,
     device: torch.device,
-) -> Plan:
+) -> Change:
     """Plans the step that extends `before` to the columns of `real`."""
     rows = len(real)
     if not before.real:
         before = Layout((b"",) * rows, (0,) * rows)
-    _check_extends(before, real)
+    check_extends(before, real)
     past = [row.count(1) for row in before.real]
     total = [row.count(1) for row in real]
     dropped = _dropped_pages(before, past, window, may_drop)
     lengths = [count - pages * PAGE_SIZE for count, pages in zip(total, dropped, strict=True)]
 
     pages_per_row, kept_pages = before.pages_per_row, None
-    needed = max(1, -(-max(lengths) // PAGE_SIZE))
+    needed = max(1, pages_for(max(lengths)))
     if needed > pages_per_row or dropped != before.dropped_pages:
         # Growing by an eighth makes copies rare, and wastes little.
         pages_per_row = needed + needed // 8
@@ -96,18 +117,20 @@ def plan_step(
         q_starts = host_tensor([0, *counts.flatten().cumsum(0).tolist()]).to(device, torch.int32)
 
     page_ids = torch.arange(pages_per_row * rows, dtype=torch.int32, device=device)
-    return Plan(
-        layout=Layout(real, dropped, pages_per_row),
-        kept_pages=kept_pages,
+    plan = Plan(
         real_tokens=real_tokens,
         slots=slots.to(device),
         page_table=page_ids.view(pages_per_row, rows).T.contiguous(),
         seq_lens=seq_lens.to(device, torch.int32),
         q_starts=q_starts,
+        window=window,
+        new_tokens=[after - earlier for after, earlier in zip(total, past, strict=True)],
+        lengths=lengths,
     )
+    return Change(Layout(real, dropped, pages_per_row), kept_pages, plan)
 
 
-def _check_extends(before: Layout, real: tuple[bytes, ...]) -> None:
+def check_extends(before: Layout, real: tuple[bytes, ...]) -> None:
     if len(real) != len(before.real):
         raise ValueError(f"the batch has {len(real)} rows but its cache has {len(before.real)}")
     if not all(map(bytes.startswith, real, before.real)):

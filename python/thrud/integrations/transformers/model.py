@@ -1,47 +1,46 @@
 """Switches a model to Thrud, or leaves it exactly as it was."""
 
 import copy
+import functools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
 import transformers
-from packaging.version import Version
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedModel
 
 import thrud
 from thrud import UnsupportedError
 from thrud._files import calibration_file
 from thrud._files.reading import BadFileError
+from thrud.integrations.common.config_layers import attention_layers
+from thrud.integrations.common.layers import Feature
 from thrud.integrations.common.swaps import HEAD_FORMATS
+from thrud.integrations.transformers import hooks
 from thrud.integrations.transformers.attention import STORAGE, paged_attention
-from thrud.integrations.transformers.cache import PagedLayer, Storage, adopt
+from thrud.integrations.transformers.cache import PagedLayer
 from thrud.integrations.transformers.calibration import (
     CALIBRATING,
+    Findings,
+    Recipe,
     calibrate,
     calibrating_attention,
+    evaluating,
     identify,
     input_device,
     layer_key,
     local_tokenizer,
+    sample,
 )
+from thrud.integrations.transformers.fallback import STOCK_ATTENTION, stock_attention
+from thrud.integrations.transformers.hooks import IMPLEMENTATION, WITH_FALLBACK, Enabled
 from thrud.integrations.transformers.step import describe_step
-from thrud.integrations.transformers.weights import swap
+from thrud.integrations.transformers.weights import restore, swap
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_IMPLEMENTATION = "thrud"
-_OLDEST_TRANSFORMERS = "5.17"
-_REFUSED_SETTINGS = {
-    "is_encoder_decoder": "it is an encoder-decoder model",
-    "add_cross_attention": "it has cross-attention",
-    "attention_chunk_size": "its attention is chunked",
-    "kv_lora_rank": "it caches a latent in place of K and V",
-    "num_kv_shared_layers": "its layers share K and V",
-    "alibi": "it uses ALiBi",
-}
 
 
 def enable(
@@ -52,6 +51,7 @@ def enable(
     calibration: str | os.PathLike[str] | None = None,
     linear: bool = False,
     lm_head: str | None = None,
+    fallback: bool = False,
 ) -> Model:
     """Makes a transformers model keep K and V in Thrud's pages, and returns it.
 
@@ -65,20 +65,55 @@ def enable(
     `linear=True` runs the unquantised linear layers through `thrud.linear`. `lm_head="fp8"`
     converts the output head and frees the original, or warns and keeps it if the error is large.
 
+    With `fallback=True`, a layer that Thrud cannot serve keeps its stock cache, with one warning.
+
     Raises `UnsupportedError`, naming the reason, for a model that Thrud cannot serve, and leaves
     that model as it was.
     """
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "get_decoder"):
-        raise TypeError(f"thrud.enable takes a transformers model, not {type(model).__name__}")
+    pretrained = _require_model("enable", model)
     if format not in thrud.formats():
         raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")
     if lm_head is not None and lm_head not in HEAD_FORMATS:
-        raise ValueError(f"lm_head is {lm_head!r}, but must be 'fp8' or None")
+        choices = ", ".join(map(repr, HEAD_FORMATS))
+        raise ValueError(f"lm_head is {lm_head!r}, but must be {choices} or None")
+    for name, flag in (("linear", linear), ("fallback", fallback)):
+        if flag not in (True, False):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     file = _named_file(calibration, format)
     with _all_or_nothing(model) as undo:
-        _switch(cast(PreTrainedModel, model), format, tokenizer, undo, file=file)
-        swap(cast(PreTrainedModel, model), linear, lm_head, tokenizer, undo)
+        found = _switch(pretrained, format, tokenizer, undo, file=file, fallback=fallback)
+        swap(pretrained, linear, lm_head, tokenizer, undo)
+    if found.obstacles:
+        message = f"{_share(found)} keep their stock cache, since they have {_reasons(found)}"
+        warnings.warn(f"thrud.enable: {message}", stacklevel=2)
     return model
+
+
+def disable(model: Model) -> Model:
+    """Gives a model back the attention and linear layers that it had, and returns it.
+
+    A head whose original `enable` freed gets its decoded values. Any other model is left alone.
+    """
+    pretrained = _require_model("disable", model)
+    state = hooks.enabled(pretrained)
+    if state is None:
+        return model
+    restore(pretrained)
+    decoder = hooks.decoder_of(pretrained)
+    if hooks.uses_thrud(decoder):
+        decoder.config._attn_implementation = state.previous
+    for handle in state.handles:
+        handle.remove()
+    for module in model.modules():
+        for name in (hooks.STATE, hooks.STOCK_LAYERS, STORAGE, STOCK_ATTENTION):
+            vars(module).pop(name, None)
+    return model
+
+
+def _require_model(function: str, model: object) -> PreTrainedModel:
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "get_decoder"):
+        raise TypeError(f"thrud.{function} takes a transformers model, not {type(model).__name__}")
+    return cast(PreTrainedModel, model)
 
 
 def fit_layers(
@@ -86,7 +121,9 @@ def fit_layers(
 ) -> dict[str, thrud.Calibration]:
     """Calibrates afresh for a file, and leaves the model as it was."""
     with _all_or_nothing(model) as undo:
-        storages = _switch(model, "fp6", tokenizer, undo, own_tokens=own_tokens)
+        storages = _switch(
+            model, "fp6", tokenizer, undo, own_tokens=own_tokens, fallback=True
+        ).served
         undo.close()
     return {layer_key(module): s.calibration for module, s in storages.items() if s.calibration}
 
@@ -103,7 +140,6 @@ def _named_file(path: str | os.PathLike[str] | None, format: str) -> calibration
 
 @contextmanager
 def _all_or_nothing(model: torch.nn.Module) -> Iterator[ExitStack]:
-    _register()
     with ExitStack() as undo:
         try:
             yield undo
@@ -118,20 +154,14 @@ def _all_or_nothing(model: torch.nn.Module) -> Iterator[ExitStack]:
         undo.pop_all()
 
 
-def _register() -> None:
-    if Version(transformers.__version__) < Version(_OLDEST_TRANSFORMERS):
-        raise ImportError(
-            f"thrud.enable needs transformers {_OLDEST_TRANSFORMERS} or later, "
-            f"not {transformers.__version__}"
-        )
-    # The bookkeeping is host code, which torch.compile would trace anew for every length.
-    mask_function = torch.compiler.disable(describe_step)
-    for name, attention in (
-        (_IMPLEMENTATION, paged_attention),
-        (CALIBRATING, calibrating_attention),
+def register() -> None:
+    for name, attention, mask in (
+        (IMPLEMENTATION, paged_attention, describe_step),
+        (WITH_FALLBACK, paged_attention, functools.partial(describe_step, with_stock_mask=True)),
+        (CALIBRATING, torch.compiler.disable(calibrating_attention), describe_step),
     ):
-        AttentionInterface.register(name, torch.compiler.disable(attention))
-        AttentionMaskInterface.register(name, mask_function)
+        AttentionInterface.register(name, attention)
+        AttentionMaskInterface.register(name, mask)
 
 
 def _switch(
@@ -142,41 +172,76 @@ def _switch(
     *,
     file: calibration_file.Source | None = None,
     own_tokens: Sequence[Sequence[int]] | None = None,
-) -> dict[torch.nn.Module, Storage]:
-    decoder = model.get_decoder()
-    if not isinstance(decoder, PreTrainedModel):
-        decoder = model
+    fallback: bool = False,
+) -> Findings:
+    decoder = hooks.decoder_of(model)
     _check(model, decoder)
     if tokenizer is None and file is None and thrud.is_packed(format):
         tokenizer = local_tokenizer(model)
     _copy_configs(model, undo)
+    before = hooks.enabled(model)
+    previous = decoder.config._attn_implementation
+    if hooks.uses_thrud(decoder):
+        previous = before.previous if before else None
+    can_sdpa = decoder._supports_sdpa and previous != "eager"
+    pieces = sample(decoder, tokenizer, own_tokens)
+    recipe = Recipe(format, pieces, file, "sdpa" if can_sdpa else "eager")
 
-    with torch.no_grad(), ExitStack() as modes:
-        for module in decoder.modules():
-            _set(module, "training", False, modes)
-        storages = calibrate(decoder, format, tokenizer, file=file, own_tokens=own_tokens)
-        if not storages:
-            raise UnsupportedError("it has no attention layer that keeps K and V")
-        if file is not None:
-            file.expect_model(identify(model))
-        for module, storage in storages.items():
-            _set(module, STORAGE, storage, undo)
-        first = next(iter(storages))
-        if _adopt_cache not in first._forward_pre_hooks.values():
-            undo.callback(first.register_forward_pre_hook(_adopt_cache, with_kwargs=True).remove)
-        decoder.config._attn_implementation = _IMPLEMENTATION
-        _try_a_cache(decoder, len(storages))
-    return storages
+    found = calibrate(decoder, recipe)
+    _check_findings(found, fallback)
+    if file is not None:
+        file.expect_model(identify(model))
+    for module, storage in found.served.items():
+        _set(module, STORAGE, storage, undo)
+    for module in found.obstacles:
+        _set(module, STOCK_ATTENTION, stock_attention(module, recipe.stock), undo)
+    state = Enabled(
+        recipe=recipe,
+        previous=previous or recipe.stock,
+        implementation=WITH_FALLBACK if found.obstacles else IMPLEMENTATION,
+        modules=list(found.served),
+        stock_layers=frozenset(module.layer_idx for module in found.obstacles),
+        handles=before.handles if before else hooks.attach(model, next(iter(found.served)), undo),
+    )
+    _set(model, hooks.STATE, state, undo)
+    _set(state.modules[0], hooks.STOCK_LAYERS, state.stock_layers, undo)
+    decoder.config._attn_implementation = state.implementation
+    # Layers that share K and V have the same storage.
+    _try_a_cache(decoder, len({id(storage) for storage in found.served.values()}))
+    return found
 
 
 def _check(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
-    for setting, reason in _REFUSED_SETTINGS.items():
-        if getattr(model.config, setting, None) or getattr(decoder.config, setting, None):
-            raise UnsupportedError(reason)
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError("it is an encoder-decoder model")
     if not decoder._can_set_attn_implementation():
         raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
+    features = {f for layer in attention_layers(model.config).values() for f in layer.features}
+    for feature in Feature:
+        if feature in features and feature is not Feature.IMAGE_SPANS:
+            raise UnsupportedError(f"it has {feature.value}")
     if not hasattr(model, "hf_device_map"):
         thrud.check_device(decoder.device)
+
+
+def _check_findings(found: Findings, fallback: bool) -> None:
+    if not found.served and not found.obstacles:
+        raise UnsupportedError("it has no attention layer that keeps K and V")
+    if not found.served:
+        raise UnsupportedError(f"every layer has {_reasons(found)}")
+    if found.obstacles and not fallback:
+        raise UnsupportedError(
+            f"{_share(found)} have {_reasons(found)}; with thrud.enable(model, fallback=True) "
+            "they keep their stock cache"
+        )
+
+
+def _share(found: Findings) -> str:
+    return f"{len(found.obstacles)} of {len(found.obstacles) + len(found.served)} attention layers"
+
+
+def _reasons(found: Findings) -> str:
+    return " or ".join(dict.fromkeys(found.obstacles.values()))
 
 
 def _copy_configs(model: PreTrainedModel, undo: ExitStack) -> None:
@@ -196,17 +261,10 @@ def _set(module: torch.nn.Module, name: str, value: object, undo: ExitStack) -> 
     setattr(module, name, value)
 
 
-def _adopt_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Runs before the first attention module, so it sees every cache, whoever made it."""
-    if module.config._attn_implementation == _IMPLEMENTATION:
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, Cache):
-                adopt(argument)
-
-
-def _try_a_cache(decoder: PreTrainedModel, attention_layers: int) -> None:
+def _try_a_cache(decoder: PreTrainedModel, paged_layers: int) -> None:
     token_ids = torch.tensor([[1, 2]], device=input_device(decoder))
-    outputs = decoder(input_ids=token_ids, use_cache=True)
+    with torch.no_grad(), evaluating(decoder):
+        outputs = decoder(input_ids=token_ids, use_cache=True)
     paged = [
         layer
         for cache in outputs.values()
@@ -214,5 +272,5 @@ def _try_a_cache(decoder: PreTrainedModel, attention_layers: int) -> None:
         for layer in cache.layers
         if isinstance(layer, PagedLayer) and layer.pages is not None
     ]
-    if len(paged) != attention_layers:
+    if len(paged) != paged_layers:
         raise UnsupportedError("it does not keep each layer's K and V in a transformers Cache")

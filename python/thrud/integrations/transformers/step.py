@@ -1,82 +1,132 @@
 """Thrud's mask function, whose result transformers hands to the attention of each layer."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import masking_utils
 
 from thrud import UnsupportedError
-from thrud.integrations.transformers.layout import Layout, Plan, plan_step
+from thrud.integrations.transformers.layout import Change, Layout, Plan, plan_step
+from thrud.integrations.transformers.spans import Run, find_runs
 
 
 class Step:
-    """The padding and window of one forward call."""
+    """The padding and window of one forward call.
 
-    def __init__(self, real: tuple[bytes, ...], window: int | None) -> None:
-        self.real = real
-        self.columns = len(real[0])
-        self.window = window
-        self._plans: dict[tuple[Layout, bool, torch.device], Plan] = {}
+    A cache that grows reads them on the host. A static cache reads only `past` and `is_real`, whose
+    shapes stay the same from token to token, so that one compiled graph serves every length.
+    """
 
-    def plan(self, before: Layout, *, may_drop: bool, device: torch.device) -> Plan:
+    ndim = 4  # To transformers, a mask of four axes is ready, and passes from model to model.
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+        self._mask: torch.Tensor | None = arguments.get("attention_mask")
+        self.rows: int = arguments["batch_size"]
+        self.tokens: int = arguments["q_length"]
+        self.window: int | None = arguments.get("local_size")
+        self.may_have_padding = self._mask is not None
+        self.runs: list[Run] | None = None  # If some tokens see later ones.
+        self.static_plans: dict[tuple[bool, torch.device], Plan] = {}
+        self._changes: dict[tuple[Layout, bool, torch.device], Change] = {}
+        self._counts: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._stock_mask: torch.Tensor | None = None
+
+    def __getitem__(self, index: Any) -> "Step":
+        """Gemma 4's last layers take only the last queries, which attention can count."""
+        whole = slice(None)
+        if index != (whole, whole, slice(index[2].start, None), whole):
+            raise UnsupportedError("the model cuts its attention mask, which Thrud does not build")
+        return self
+
+    @property
+    def is_chunked(self) -> bool:
+        """Only stock layers read such a mask. transformers names a chunk as it does a window."""
+        config = self._arguments.get("config")
+        chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
+        return chunked and self.window is not None
+
+    @cached_property
+    def columns(self) -> int:
+        """Cached and new tokens together, padding included."""
+        return int(self._arguments["q_offset"]) + self.tokens
+
+    @cached_property
+    def real(self) -> tuple[bytes, ...]:
+        """As `Layout.real`, after this step."""
+        if self._mask is None:
+            return (b"\1" * self.columns,) * self.rows
+        self.check_mask(allow_longer=True)
+        return tuple(row.tobytes() for row in self._mask[:, : self.columns].bool().cpu().numpy())
+
+    def check_mask(self, *, allow_longer: bool) -> None:
+        if self._mask is None:
+            return
+        shape, needed = list(self._mask.shape), [self.rows, self.columns]
+        if shape != needed and not (allow_longer and shape[0] == self.rows and shape > needed):
+            raise ValueError(
+                f"attention_mask has shape {shape}, but {self.columns - self.tokens} cached and "
+                f"{self.tokens} new tokens need {needed}"
+            )
+
+    def change(self, before: Layout, *, may_drop: bool, device: torch.device) -> Change:
         key = (before, may_drop, device)
-        plan = self._plans.get(key)
-        if plan is None:
-            plan = self._plans[key] = plan_step(
+        change = self._changes.get(key)
+        if change is None:
+            change = self._changes[key] = plan_step(
                 before, self.real, window=self.window, may_drop=may_drop, device=device
             )
-        return plan
+        return change
+
+    def counts(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """On the device: each row's real tokens so far, and which of its new ones are real."""
+        if self._counts is None:
+            first, device, mask = self._arguments["q_offset"], self._arguments["device"], self._mask
+            if mask is None:
+                is_real = torch.ones(self.rows, self.tokens, dtype=torch.bool, device=device)
+                self._counts = is_real.new_zeros(self.rows, dtype=torch.int64) + first, is_real
+            else:
+                width = mask.shape[1]
+                past = (mask & (torch.arange(width, device=device) < first)).sum(1)
+                new = torch.arange(self.tokens, device=device) + first
+                self._counts = past, mask[:, new.clamp(max=width - 1)] & (new < width)
+        return self._counts
+
+    def stock_mask(self, *, may_skip: bool) -> torch.Tensor | None:
+        """What transformers builds for SDPA, for the layers that Thrud does not serve."""
+        if self._stock_mask is None:
+            skip = may_skip and self._arguments["allow_is_causal_skip"]
+            arguments = {**self._arguments, "allow_is_causal_skip": skip}
+            self._stock_mask = masking_utils.sdpa_mask(**arguments)
+        return self._stock_mask
 
 
-def describe_step(
-    *,
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int = 0,
-    kv_offset: int = 0,
-    attention_mask: torch.Tensor | None = None,
-    local_size: int | None = None,
-    allow_is_causal_skip: bool = False,
-    **pattern: Any,
-) -> Step:
+def describe_step(*, with_stock_mask: bool = False, **arguments: Any) -> Step:
     """Stands where transformers would build a mask, and takes the same arguments."""
-    columns = int(q_offset) + q_length
-    if attention_mask is not None and attention_mask.shape != (batch_size, columns):
-        raise ValueError(
-            f"attention_mask has shape {list(attention_mask.shape)}, but {int(q_offset)} cached "
-            f"and {q_length} new tokens need {[batch_size, columns]}"
-        )
-    if kv_offset + kv_length != columns:
-        raise UnsupportedError(
-            "Thrud keeps K and V in its own pages, so it cannot use a static cache or attend to "
-            "another sequence; leave cache_implementation unset, or pass a DynamicCache"
-        )
+    if isinstance(ready := arguments.get("attention_mask"), Step):
+        return ready  # With a static cache, generate() describes the step before the model does.
+    arguments = {"q_offset": 0, "kv_offset": 0, "allow_is_causal_skip": False, **arguments}
+    if isinstance(arguments["q_offset"], torch.Tensor):
+        arguments["q_offset"] = arguments["q_offset"].clone()  # The cache advances it in place.
+        # transformers clears the flag for every single token, and no token can see past itself.
+        plain = arguments["allow_is_causal_skip"] or arguments["q_length"] == 1
+        step = Step(arguments) if plain else _describe_on_host(arguments)
+        step.counts()  # Now, since generate() calls this outside the graph, where masks may grow.
+    else:
+        step = _describe_on_host(arguments)
+    if with_stock_mask and step.tokens == 1:
+        step.stock_mask(may_skip=True)  # For the same reason.
+    return step
+
+
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="Thrud compiles whole only on a static cache, and without bidirectional spans"
+)
+def _describe_on_host(arguments: dict[str, Any]) -> Step:
+    step = Step(arguments)
+    step.check_mask(allow_longer=arguments["kv_offset"] + arguments["kv_length"] > step.columns)
     # transformers clears this flag whenever something was laid over the causal pattern.
-    if not allow_is_causal_skip:
-        _check_causal(batch_size, q_length, columns, local_size, pattern)
-    if attention_mask is None:
-        return Step((b"\1" * columns,) * batch_size, local_size)
-    return Step(tuple(row.tobytes() for row in attention_mask.bool().cpu().numpy()), local_size)
-
-
-def _check_causal(
-    batch_size: int, q_length: int, columns: int, window: int | None, pattern: dict[str, Any]
-) -> None:
-    wanted = masking_utils.sdpa_mask(
-        batch_size=batch_size,
-        q_length=q_length,
-        kv_length=columns,
-        q_offset=columns - q_length,
-        allow_is_causal_skip=False,
-        **{**pattern, "allow_is_bidirectional_skip": False},
-    )
-    assert wanted is not None
-    served = wanted.new_ones(q_length, columns).tril(columns - q_length)
-    if window is not None:
-        served = served.triu(columns - q_length - window + 1)
-    if (wanted != served).any():
-        raise UnsupportedError(
-            "the attention pattern is not causal: bidirectional spans, and several sequences "
-            "packed into one row by position_ids, are not supported"
-        )
+    if not arguments["allow_is_causal_skip"] and not step.is_chunked:
+        step.window, step.runs = find_runs(arguments, step.real)
+    return step
