@@ -139,7 +139,7 @@ def bert():
         (lambda: random_model("diffllama"), "DiffLlamaForCausalLM: "),
         (lambda: random_model("llama4_text"), "Llama4ForCausalLM: .*chunked"),
         (t5, "T5ForConditionalGeneration: .*encoder-decoder"),
-        (bert, "BertModel: .*not causal"),
+        (bert, "BertModel: .*encoder attention"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_and_left_unchanged(build, reason):

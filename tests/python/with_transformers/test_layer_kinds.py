@@ -149,6 +149,8 @@ def llama4():
 def test_a_layer_that_is_not_served_can_keep_its_stock_cache(
     build, reason, served, attention, cache
 ):
+    if build is llama4 and cache:
+        pytest.importorskip("transformers", "5.18", reason="its Llama 4 fails on a static cache")
     model = build()
     model.set_attn_implementation(attention)
     with pytest.raises(thrud.UnsupportedError, match=f"1 of 2 .*{reason}.*fallback=True"):

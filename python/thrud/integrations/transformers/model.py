@@ -217,8 +217,10 @@ def _check(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
     if not decoder._can_set_attn_implementation():
         raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
     features = {f for layer in attention_layers(model.config).values() for f in layer.features}
+    if Feature.IMAGE_SPANS in features:  # PaliGemma's config calls its whole decoder bidirectional.
+        features -= {Feature.IMAGE_SPANS, Feature.ENCODER}
     for feature in Feature:
-        if feature in features and feature is not Feature.IMAGE_SPANS:
+        if feature in features:
             raise UnsupportedError(f"it has {feature.value}")
     if not hasattr(model, "hf_device_map"):
         thrud.check_device(decoder.device)
