@@ -56,16 +56,6 @@ int device_count() {
   return lesser(count, kMaxDevices);
 }
 
-// Through the runtime, so that the library loads where there is no driver.
-template <class Function>
-Function* driver_function(const char* name) {
-  constexpr unsigned kCuda12 = 12000;
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, kCuda12, cudaEnableDefault, nullptr),
-        "to find a driver function");
-  return reinterpret_cast<Function*>(function);
-}
-
 CUcontext current_context() {
   static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   CUcontext context = nullptr;

@@ -18,6 +18,16 @@ inline void check(cudaError_t status, const char* doing) {
   fail(Fault::kDevice, "CUDA failed ", doing, ": ", cudaGetErrorString(status));
 }
 
+// Through the runtime, so that the library loads where there is no driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kCuda12 = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kCuda12, cudaEnableDefault, nullptr),
+        "to find a driver function");
+  return reinterpret_cast<Function*>(function);
+}
+
 // Allows a kernel all the shared memory there is. Small kernels get the same split of L1 and shared
 // memory as large ones, since kernels with different splits cannot share a multiprocessor.
 void allow_shared_memory(const void* kernel, int device);
