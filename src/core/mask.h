@@ -114,12 +114,11 @@ THRUD_SHARED Range reach(const AttentionProblem& problem, const Request& request
                          int last) {
   const int start = request.step_start();
   const bool tree = problem.tree_mask != nullptr;
-  const int reach_ahead = request.causal ? 1 : problem.window;
+  // A step longer than its sequence puts tokens before position 0. Those of a tree see nothing.
+  const int tree_ahead = start + last < 0 ? 0 : kMaxLength;
+  const int plain_ahead = request.causal ? 1 : problem.window;
   const int begin = greater(start + (tree ? 0 : first) - problem.window + 1, 0);
-  const int end = lesser(start + last + (tree ? kMaxLength : reach_ahead), request.length);
-  const int kept =
-      start + last < 0 || request.broken ? 0 : ~0;  // A mask, to spare the GPU a branch.
-  return {begin & kept, end & kept};
+  return {begin, clamped(start + last + (tree ? tree_ahead : plain_ahead), 0, request.length)};
 }
 
 // Positions that every one of tokens [first, last] sees, and that so need no mask. May be empty.

@@ -35,7 +35,7 @@ class Step {
 
   [[nodiscard]] bool sees(int token, int position) const {
     const int own = start() + token;
-    if (own < 0) return false;
+    if (own < 0 && tree_ != nullptr) return false;
     const int behind = place(own) - place(position);
     if (behind >= window_ || (!causal_ && -behind >= window_)) return false;
     if (tree_ != nullptr) return position < start() || shows(token, position - start());

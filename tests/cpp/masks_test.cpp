@@ -92,14 +92,35 @@ TEST_P(Masks, WindowEdgesOnAndBesidePagesAndTiles) {
   }
 }
 
-TEST_P(Masks, RowsBeforeTheStartSeeNothing) {
-  for (const bool causal : {true, false}) {
-    Case call = showing_positions(format(), {2, 4, causal});
+TEST_P(Masks, CausalRowsAndTreeNodesBeforeTheStartSeeNothing) {
+  for (const Request& request : {Request{2, 4}, Request{2, 4, false, {15, 15, 15, 15}}}) {
+    Case call = showing_positions(format(), request);
     call.v = constant(1);
     const Result result = run(call);
     EXPECT_TRUE(tokens_equal(result, {0, 0, 1, 1}));
     EXPECT_EQ(result.lse.front(), -INFINITY);
   }
+}
+
+// As when many rows attend to a short shared prefix. The longest step is a prefill chunk.
+TEST_P(Masks, NonCausalRowsMayOutnumberTheKeys) {
+  for (const auto& [length, tokens] : {std::pair{2, 4}, {16, 40}, {150, 700}}) {
+    Case call = showing_positions(format(), {length, tokens, false});
+    call.v = constant(1);
+    EXPECT_TRUE(tokens_equal(run(call), {1})) << call;
+    for (const int window : {0, 3, 200}) {
+      call = with_requests({{length, tokens, false}, {length, tokens, true}});
+      call.window = window;
+      EXPECT_TRUE(matches_reference(device(), call));
+    }
+  }
+}
+
+TEST_P(Masks, AWindowReachesForwardFromBeforeTheStart) {
+  // The rows are at positions -3 to 2, and see nothing, {0}, {0, 1} and then {0, 1, 2}.
+  Case call = showing_positions(format(), {3, 6, false}, 3);
+  call.v = [](const Element& at) { return position_of(at) + 1; };
+  EXPECT_TRUE(tokens_equal(run(call), {0, 1, 1.5, 2, 2, 2}));
 }
 
 TEST_P(Masks, PaddingChangesNothing) {
