@@ -157,6 +157,21 @@ def test_saved_results_print_the_same(command, tmp_path):
         assert command("report", copy) == (0, printed)
 
 
+def test_a_model_gives_its_own_shapes(command, tmp_path):
+    pytest.importorskip("transformers")
+    config = {"model_type": "gemma2", "num_hidden_layers": 4, "sliding_window": 32}
+    config |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = "--model", tmp_path, "--batch", "1x64", "--q", "1", "--kv", "fp6", "--no-peers"
+    status, _ = command("attention", *options, "--tp", "2", "--json", tmp_path / "run")
+    cases = {str(row.case) for row in Results.load(tmp_path / "run").measurements}
+    assert (status, cases) == (0, {"4/1 d64 q1 1x64", "4/1 d64 q1 1x64 window 32"})
+
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 1000}))
+    assert "no layer to time: Thrud cannot serve head" in command("attention", *options)[0]
+    assert "drop --heads" in command("attention", *options, "--heads", "8/2/64")[0]
+
+
 def test_the_chart(command, made_up, tmp_path):
     pytest.importorskip("matplotlib")
     made_up.save(tmp_path / "results.json")
@@ -178,7 +193,7 @@ def test_the_chart(command, made_up, tmp_path):
         (["--kv", "fp7"], "'fp7' is not supported"),
         (["--suite", "all"], "suite 'all' is not known"),
         (["--threads", "0"], "threads must be"),
-        (["--device", "gpu"], "must be cpu, cuda"),
+        (["--device", "gpu"], "not cpu, cuda"),
         (["--platform", "sse"], "portable, avx2 or avx512"),
         (["--json", "/no/such/folder/a.json"], "not a writable folder"),
     ],

@@ -1,15 +1,20 @@
 """`thrud bench compare`, `plot` and `boards`."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
+from mutations import assert_survives_damage
 from typer.testing import CliRunner
 
-from thrud.cli import build_app
+from thrud.cli import bench_runs, build_app
+from thrud.cli.bench import report
 from thrud.tools.bench import boards, runs
 from thrud.tools.bench.attention.results import PLAIN_READ, Measurement, Results
 from thrud.tools.bench.attention.suites import SHORT_CASE
-from thrud.tools.bench.linear import report, session
+from thrud.tools.bench.linear import session
+from thrud.tools.common.results import Run
 
 MACHINE = {"device": "cpu", "hardware": "A $5 $chip", "versions": {"thrud": "0.1.0"}}
 
@@ -40,7 +45,7 @@ def test_two_runs_are_compared_on_the_cases_that_both_have(tmp_path):
 
 def test_other_benchmarks_are_read_too(tmp_path):
     row = session.Measurement("8x8", 2, 128, "thrud", 3.0, 4.0, 5.0, 1.0)
-    (tmp_path / "a").write_bytes(report.to_json(MACHINE, "bf16", [row]))
+    Run("thrud bench linear", MACHINE, [row]).save(tmp_path / "a")
     served = {"setup": "m", "concurrency": 2, "context": 64, "drafts": 3, "tokens_per_second": 50}
     document = {"kind": "thrud bench serve", "version": 1, "results": [served]}
     (tmp_path / "b").write_text(json.dumps(document), encoding="utf-8-sig")
@@ -57,17 +62,30 @@ def test_other_benchmarks_are_read_too(tmp_path):
     [
         ('{"kind":\n', "line 2"),
         ("[" * 10**5, "recursion"),
+        ('{"kind": "thrud bench serve", "version": 1, "machine": {"versions": null}}', "versions"),
         ('{"kind": "other"}', "not saved by"),
         ('{"kind": "thrud bench linear", "version": 2}', "has version 2"),
         ('{"kind": "thrud bench linear", "version": 1}', "'measurements' is missing"),
         ('{"kind": "thrud bench serve", "version": 1, "results": []}', "no times"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_named(tmp_path, text, reason):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(ValueError, match=rf"run\.json: .*{reason}"):
         runs.load(tmp_path / "run.json")
+
+
+@pytest.mark.parametrize("name", ["attention", "linear", "serve"])
+def test_a_damaged_file_is_printed_or_named(tmp_path, name):
+    stored = Path(__file__).parents[1] / f"released/stored/bench_{name}.json"
+
+    def print_all(path):
+        bench_runs.compare(path, path)
+        if name == "attention":
+            report(path)
+
+    assert_survives_damage(print_all, Path(shutil.copy(stored, tmp_path)))
 
 
 def test_an_estimate_scales_by_sms_and_clock():

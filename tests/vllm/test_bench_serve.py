@@ -75,6 +75,13 @@ def test_zero_drafts_removes_the_drafter_and_some_default_to_ngram(config):
     assert "ngram" in plain.with_drafts(2).flags["speculative-config"][0]
 
 
+def test_a_set_ups_name_hides_its_secrets(tmp_path):
+    launch = parse("some/model --hf-token hush")
+    assert "hush" not in launch.name
+    assert "hush" in launch.arguments(tmp_path)
+    assert "hush" not in parse("http://me:hush@localhost:1").name
+
+
 def test_a_url_may_end_in_v1():
     assert parse("http://localhost:1/v1/") == RunningServer(
         "http://localhost:1/v1/", "http://localhost:1"

@@ -44,6 +44,10 @@ class CalibrationFile:
                 raise ValueError(f"it is cut short, or not safetensors ({error})") from None
 
     @property
+    def layer_keys(self) -> list[str]:
+        return [name.removesuffix(".gain") for name in self._tensors if name.endswith(".gain")]
+
+    @property
     def fingerprint(self) -> str:
         """Equal for files that hold the same numbers."""
         digest = hashlib.sha256()

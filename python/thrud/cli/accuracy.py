@@ -10,13 +10,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thrud._files.outputs import check_output, json_kind, write_output
 from thrud.cli import choices
 from thrud.cli.progress import showing_progress
 from thrud.cli.quiet import without_advice_on_int4
-from thrud.tools.accuracy.plot import check_drawable, draw
+from thrud.tools.accuracy.plot import draw
 from thrud.tools.accuracy.report import KIND, Report, Request
+from thrud.tools.common.figures import check_drawable
 from thrud.tools.common.locate import check_model_exists
+from thrud.tools.common.results import check_destination, save
 from thrud.tools.common.texts import read_documents
 from thrud.tools.common.vllm.config import is_config
 
@@ -59,8 +60,7 @@ def accuracy(
     """
     engine = engine.lower()
     _check_engine(engine, model, vllm_flags, device)
-    if json_file is not None:
-        check_output(json_file, json_kind(KIND), inputs=[model, text, calibration, plot])
+    check_destination(json_file, KIND, inputs=[model, text, calibration, plot])
     if plot is not None:
         check_drawable(plot)
     request = Request(
@@ -81,7 +81,7 @@ def accuracy(
             report = with_transformers.measure(model, request, device=device, progress=progress)
     _print(report)
     if json_file is not None:
-        write_output(json_file, report.to_json(), json_kind(KIND))
+        save(json_file, KIND, vars(report))
     if plot is not None:
         draw(report, plot)
 

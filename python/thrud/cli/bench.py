@@ -1,57 +1,52 @@
 """`thrud bench attention` and `thrud bench report`."""
 
+import dataclasses
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
-from thrud._files.outputs import check_output, json_kind
 from thrud.cli import choices
+from thrud.cli.lists import items, list_option, numbers
+from thrud.cli.tables import print_table
 from thrud.tools.bench.attention import SUITES, Batch, Heads, Options, Results, chart, run
 from thrud.tools.bench.attention.report import failures, heading, tables
+from thrud.tools.bench.attention.results import KIND
+from thrud.tools.common.results import check_destination
 
-
-def _list_option(flag: str, example: str, help: str) -> Any:
-    return typer.Option(flag, metavar=example, help=help, show_default=False)
-
-
-def _items(values: list[str] | None) -> list[str]:
-    """A list option may be repeated, or hold several values joined by commas."""
-    return [item.strip().lower() for value in values or () for item in value.split(",")]
-
-
-def _numbers(flag: str, values: list[str] | None) -> list[int]:
-    try:
-        return [int(item) for item in _items(values)]
-    except ValueError:
-        raise ValueError(f"{flag} takes whole numbers, not {','.join(values or ())!r}") from None
+_items, _list_option, _numbers = items, list_option, numbers  # For cli/linear.py.
 
 
 def attention(
     suites: Annotated[
-        list[str] | None, _list_option("--suite", "grid,...", f"Any of {', '.join(SUITES)}.")
+        list[str] | None, list_option("--suite", "grid,...", f"Any of {', '.join(SUITES)}.")
     ] = None,
     heads: Annotated[
-        list[str] | None, _list_option("--heads", "32/8/128,...", "Query heads/KV heads/head dim.")
+        list[str] | None, list_option("--heads", "32/8/128,...", "Query heads/KV heads/head dim.")
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Take the heads and windows from this model: a name, folder or config."),
+    ] = None,
+    tensor_parallel: Annotated[
+        int, typer.Option("--tensor-parallel-size", "--tp", min=1, help="The model's GPUs.")
+    ] = 1,
     q_lens: Annotated[
-        list[str] | None, _list_option("--q", "1,4,...", "Query tokens of each request.")
+        list[str] | None, list_option("--q", "1,4,...", "Query tokens of each request.")
     ] = None,
     batches: Annotated[
         list[str] | None,
-        _list_option("--batch", "8x32K,...", "Such as 8x32K, ragged, or 1x32K:2048+32x8K."),
+        list_option("--batch", "8x32K,...", "Such as 8x32K, ragged, or 1x32K:2048+32x8K."),
     ] = None,
     formats: Annotated[
         list[str] | None,
-        _list_option("--kv", "fp6,...", f"Any of {choices.FORMATS}. By default fp6, fp8, bf16."),
+        list_option("--kv", "fp6,...", f"Any of {choices.FORMATS}. By default fp6, fp8, bf16."),
     ] = None,
     page_sizes: Annotated[
-        list[str] | None, _list_option("--page-size", "128,...", "Of Thrud's cache.")
+        list[str] | None, list_option("--page-size", "128,...", "Of Thrud's cache.")
     ] = None,
-    windows: Annotated[list[str] | None, _list_option("--window", "N,...", "Sliding.")] = None,
+    windows: Annotated[list[str] | None, list_option("--window", "N,...", "Sliding.")] = None,
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Call Thrud with batch_invariant=True.")
     ] = False,
@@ -72,12 +67,12 @@ def attention(
     Example: thrud bench attention --heads 32/8/128 --batch 1x8K --kv fp6 --json run.json
     """
     options = Options(
-        heads=[Heads.parse(item) for item in _items(heads)],
-        q_lens=_numbers("--q", q_lens),
-        batches=[Batch.parse(item) for item in _items(batches)],
-        page_sizes=_numbers("--page-size", page_sizes),
-        windows=_numbers("--window", windows),
-        formats=_items(formats) or Options.formats,
+        heads=[Heads.parse(item) for item in items(heads)],
+        q_lens=numbers("--q", q_lens),
+        batches=[Batch.parse(item) for item in items(batches)],
+        page_sizes=numbers("--page-size", page_sizes),
+        windows=numbers("--window", windows),
+        formats=items(formats) or Options.formats,
         batch_invariant=batch_invariant,
         append=append,
         peers=peers,
@@ -85,8 +80,11 @@ def attention(
         threads=threads,
         platform=platform,
     )
-    if json:
-        check_output(json, json_kind("thrud bench attention"))
+    if model is not None:
+        options = _for_model(options, model, tensor_parallel)
+    elif tensor_parallel != 1:
+        raise ValueError("--tensor-parallel-size divides a model's heads, so it needs --model")
+    check_destination(json, KIND)
 
     def progress(results: Results) -> None:
         if json:
@@ -94,12 +92,23 @@ def attention(
         if sys.stderr.isatty():
             print(f"{len(results.measurements)} measurements", end="\r", file=sys.stderr)
 
-    results = run(_items(suites) or ["grid"], options, progress)
+    results = run(items(suites) or ["grid"], options, progress)
     _print(results)
     if json:
         results.save(json)
     if failures(results):
         raise typer.Exit(1)
+
+
+def _for_model(options: Options, model: str, gpus: int) -> Options:
+    if options.heads or options.windows:
+        raise ValueError("--model gives the heads and windows, so drop --heads and --window")
+    from thrud.tools.bench.attention.model import model_layers
+
+    layers, obstacles = model_layers(model, options.formats, gpus)
+    for obstacle in obstacles:
+        print(f"thrud: some layers are left out: Thrud cannot serve {obstacle}", file=sys.stderr)
+    return dataclasses.replace(options, layers=layers)
 
 
 def report(
@@ -119,15 +128,9 @@ def report(
 
 
 def _print(results: Results) -> None:
-    console = Console(width=400, markup=False, emoji=False, highlight=False)  # Never cut a figure.
-    console.print(heading(results))
+    print(heading(results))
     for title, header, rows in tables(results):
-        table = Table(box=None, pad_edge=False)
-        for index, name in enumerate(header):
-            table.add_column(name, justify="right" if index else "left")
-        for row in rows:
-            table.add_row(*row)
-        console.print(f"\n{title}", style="bold")
-        console.print(table)
+        print(f"\n{title}")
+        print_table(header, rows)
     for line in failures(results):
         print(line, file=sys.stderr)

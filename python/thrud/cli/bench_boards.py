@@ -1,14 +1,14 @@
 """`thrud bench boards`."""
 
-import dataclasses
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from thrud._files.outputs import check_output, json_kind, write_output
 from thrud.cli.tables import print_table
+from thrud.tools.common.results import Run, check_destination
+
+_KIND = "thrud bench boards"
 
 
 def boards(
@@ -18,8 +18,7 @@ def boards(
 
     Example: thrud bench boards --json boards.json
     """
-    if json_file is not None:
-        check_output(json_file, json_kind("thrud bench boards"))
+    check_destination(json_file, _KIND)
     import torch
 
     from thrud.tools.bench import boards as tool
@@ -37,10 +36,4 @@ def boards(
     ]
     print_table(("board", "case", "an SM and clock", "estimate"), rows, text_columns=2)
     if json_file is not None:
-        report = {"kind": "thrud bench boards", "version": 1, "machine": machine}
-        report["estimates"] = [dataclasses.asdict(each) for each in estimates]
-        write_output(
-            json_file,
-            json.dumps(report, indent=1).encode() + b"\n",
-            json_kind("thrud bench boards"),
-        )
+        Run(_KIND, machine, estimates).save(json_file)

@@ -1,13 +1,12 @@
 """`thrud bench plot` and `thrud bench compare`."""
 
-import dataclasses
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from thrud.cli.tables import print_table
+from thrud.tools.common.results import to_json
 
 Saved = Annotated[Path, typer.Argument(help="Saved by a benchmark's --json.")]
 
@@ -42,9 +41,8 @@ def compare(
     if chart is not None:
         runs.draw([first, second], chart)
     if as_json:
-        head = {"kind": "thrud bench compare", "version": 1}
         machines = {"before": first.machine, "after": second.machine}
-        print(json.dumps(head | machines | dataclasses.asdict(result), indent=1))
+        print(to_json("thrud bench compare", machines | vars(result)))
         return
     print(f"before  {first.machine}\nafter   {second.machine}\n")
     rows = [

@@ -1,21 +1,21 @@
 """`thrud bench serve`."""
 
-import dataclasses
-import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from thrud._files.outputs import check_output, json_kind, write_output
+from thrud.cli.lists import numbers
+from thrud.cli.tables import print_table
 from thrud.tools.bench.serve import Result, compare
 from thrud.tools.common.prompt import read_prompt
+from thrud.tools.common.results import Run, check_destination
 from thrud.tools.common.vllm.setups import is_url
+
+_KIND = "thrud bench serve"
 
 
 def serve(
@@ -47,15 +47,12 @@ def serve(
     flags_start = next((i for i, word in enumerate(setups) if word.startswith("-")), len(setups))
     if flags_start == 0:
         raise ValueError("give a model, a config or a URL before vLLM's flags")
-    if json_file is not None:
-        check_output(
-            json_file, json_kind("thrud bench serve"), inputs=[text, *setups[:flags_start]]
-        )
+    check_destination(json_file, _KIND, inputs=[text, *setups[:flags_start]])
     measuring = compare(
         setups[:flags_start],
-        contexts=_numbers("--context", context, least=1),
-        concurrencies=_numbers("--concurrency", concurrency, least=1),
-        drafts=() if drafts is None else _numbers("--drafts", drafts, least=0),
+        contexts=numbers("--context", [context], least=1),
+        concurrencies=numbers("--concurrency", [concurrency], least=1),
+        drafts=() if drafts is None else numbers("--drafts", [drafts], least=0),
         output_tokens=output_tokens,
         text=None if text is None else read_prompt(file=text),
         baseline=baseline,
@@ -74,29 +71,16 @@ def serve(
             _save(results, json_file, local=not any(map(is_url, setups[:flags_start])))
 
 
-def _numbers(flag: str, text: str, *, least: int) -> list[int]:
-    matches = [re.fullmatch(r"(\d{1,9})(k?)", part.strip().lower()) for part in text.split(",")]
-    numbers = [int(match[1]) * (1024 if match[2] else 1) for match in matches if match]
-    if len(numbers) < len(matches) or min(numbers) < least:
-        raise ValueError(f"{flag} takes whole numbers from {least} with commas, not {text!r}")
-    return list(dict.fromkeys(numbers))
-
-
 def _print(results: Sequence[Result]) -> None:
     """A ratio is to the first set-up that ran the same case."""
-    console = Console()
     letters = {name: chr(ord("A") + i) for i, name in enumerate({r.setup: 0 for r in results})}
     for name, letter in letters.items():
-        console.print(Text(f"{letter}  {name}"), soft_wrap=True)
-    table = Table(box=None)
-    headings = "context", "requests", "drafts", "set-up", "tokens/s", "ratio", "first\ntoken, s"
-    for heading in (*headings, "accepted", "cache\ntokens"):
-        table.add_column(heading, justify="right", overflow="fold")
-    table.padding = (0, 0, 0, 1)
+        print(f"{letter}  {name}")
     firsts: dict[tuple[int, int, int], Result] = {}
+    rows = []
     for result in sorted(results, key=_case):
         first = firsts.setdefault(_case(result), result)
-        table.add_row(
+        cells = (
             *(f"{number:,}" for number in _case(result)),
             letters[result.setup],
             f"{result.tokens_per_second:,.1f}",
@@ -105,23 +89,21 @@ def _print(results: Sequence[Result]) -> None:
             "-" if result.acceptance is None else f"{result.acceptance:.0%}",
             "-" if result.cache_tokens is None else f"{result.cache_tokens:,}",
         )
-    console.print(table)
+        rows.append(cells)
+    header = "context", "requests", "drafts", "set-up", "tokens/s", "ratio", "first token, s"
+    print_table((*header, "accepted", "cache tokens"), rows, text_columns=0)
 
 
 def _case(result: Result) -> tuple[int, int, int]:
     return result.context, result.concurrency, result.drafts
 
 
-def _save(results: Sequence[Result], path: Path, *, local: bool) -> None:
-    rows = [dataclasses.asdict(result) for result in results]
-    report = {"kind": "thrud bench serve", "version": 1, "results": rows}
+def _save(results: list[Result], path: Path, *, local: bool) -> None:
+    machine = {}
     if local:  # A running server may be anywhere.
         import torch
 
         from thrud.tools.common.machine import describe_machine
 
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        report["machine"] = describe_machine(device)
-    write_output(
-        path, json.dumps(report, indent=1).encode() + b"\n", json_kind("thrud bench serve")
-    )
+        machine = describe_machine(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    Run(_KIND, machine, results).save(path)

@@ -8,6 +8,7 @@ import typer
 from thrud._files.outputs import check_output
 from thrud.cli import choices
 from thrud.tools.common.locate import check_model_exists
+from thrud.tools.common.results import to_json
 from thrud.tools.common.texts import read_documents
 
 
@@ -25,6 +26,9 @@ def calibrate(
         typer.Option(help="A YAML file, config folder or preset, to run in vLLM with its drafter."),
     ] = None,
     device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print what was written as JSON.")
+    ] = False,
 ) -> None:
     """Save a model's calibration, for THRUD_CALIBRATION or thrud.enable(calibration=...).
 
@@ -46,4 +50,7 @@ def calibrate(
     elif model is not None:
         check_model_exists(model)
         tool.with_transformers(model, out, documents=documents, device=device)
+    if as_json:
+        print(to_json("thrud calibrate", tool.describe(out)))
+        return
     print(f"Wrote {out}. To use it, set THRUD_CALIBRATION to that path.")

@@ -9,6 +9,7 @@ import typer
 from thrud.cli import choices
 from thrud.tools.common.locate import check_model_exists
 from thrud.tools.common.prompt import read_prompt
+from thrud.tools.common.results import to_json
 
 
 def generate(
@@ -26,6 +27,9 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
     device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the reply and its figures as JSON.")
+    ] = False,
 ) -> None:
     """Answer a prompt with a transformers model whose KV cache is Thrud's.
 
@@ -35,10 +39,11 @@ def generate(
     check_model_exists(model)
     from thrud.tools.generate.reply import stream_reply
 
+    pieces: list[str] = []
     report = stream_reply(
         model,
         text,
-        write=lambda piece: print(piece, end="", flush=True),
+        write=pieces.append if as_json else lambda piece: print(piece, end="", flush=True),
         format=kv,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -46,6 +51,9 @@ def generate(
         chat=chat,
         device=device,
     )
+    if as_json:
+        print(to_json("thrud generate", {"model": model, "reply": "".join(pieces)} | vars(report)))
+        return
     print(flush=True)
     speed = f"first after {report.first_token_seconds:.2f} s"
     if report.tokens_per_second is not None:

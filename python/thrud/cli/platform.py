@@ -1,7 +1,5 @@
 """`thrud platform`."""
 
-import dataclasses
-import json
 from typing import Annotated
 
 import typer
@@ -9,6 +7,7 @@ import typer
 import thrud
 from thrud.cli import choices
 from thrud.cli.tables import print_table
+from thrud.tools.common.results import to_json
 
 PlatformFlag = Annotated[
     str | None,
@@ -33,14 +32,8 @@ def platform(
 
     known, found = platforms.known(), platforms.detect(flag)
     if as_json:
-        report = {
-            "kind": "thrud platform",
-            "version": 1,
-            "built_for": thrud.cuda_architectures(),
-            "detected": found and dataclasses.asdict(found),
-            "platforms": [dataclasses.asdict(row) for row in known],
-        }
-        print(json.dumps(report, indent=1))
+        report = {"built_for": thrud.cuda_architectures(), "detected": found, "platforms": known}
+        print(to_json("thrud platform", report))
         return
     header = "platform", "GPUs", "arch", "back end", "in this build", "run on one"
     rows = [

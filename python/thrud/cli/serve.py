@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 from thrud.cli import choices
 from thrud.cli.platform import PlatformFlag
 from thrud.cli.tables import print_table
+from thrud.tools.common.results import to_json
 from thrud.tools.common.vllm.masking import masked, masked_words
 
 if TYPE_CHECKING:
@@ -102,9 +103,9 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
     environment, options = masked(plan.environment), masked(plan.options)
     command = masked_words(plan.command)
     if as_json:
-        report = {"kind": "thrud serve", "version": 1, "command": command}
+        report = {"command": command}
         report |= {"environment": environment, "unset": plan.unset, "config": options}
-        print(json.dumps(report | {"notes": plan.notes}, indent=1))
+        print(to_json("thrud serve", report | {"notes": plan.notes}))
         return
     print("# Command", shlex.join(command), "\n# Environment", sep="\n")
     for name, value in environment.items():

@@ -1,7 +1,5 @@
 """`thrud verify`."""
 
-import dataclasses
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +8,7 @@ from rich.console import Console
 from thrud.cli import choices
 from thrud.cli.quiet import without_advice_on_int4
 from thrud.cli.tables import print_table
+from thrud.tools.common.results import to_json
 
 if TYPE_CHECKING:
     from thrud.tools.verify import Check, Report
@@ -40,8 +39,7 @@ def verify(
             progress=lambda doing: status.update(f"Checking {doing}"),
         )
     if as_json:
-        head = {"kind": "thrud verify", "version": 1, "passed": not report.failures}
-        print(json.dumps(head | dataclasses.asdict(report), indent=1))
+        print(to_json("thrud verify", {"passed": not report.failures} | vars(report)))
     else:
         _print(report)
     if report.failures:

@@ -15,6 +15,7 @@ from saved_models import command, load, save
 
 import thrud
 from thrud._files import identity
+from thrud._files.calibration_file import open_file
 
 pytestmark = pytest.mark.filterwarnings("error:.*(made for|could not be checked)")
 
@@ -48,6 +49,13 @@ def run(model):
 
 def in_use(model, layer=1):
     return cache_of(run(model)).layers[layer].pages.calibration
+
+
+def test_json_describes_the_file(folder, tmp_path):
+    status, printed, *_ = command("calibrate", folder, "--out", tmp_path / "new", "--json")
+    report = json.loads(printed)
+    assert (status, report["layers"]) == (0, ["layers.0", "layers.1"])
+    assert report["fingerprint"] == open_file(report["file"]).fingerprint
 
 
 def test_without_text_it_saves_what_enable_fits(folder, tmp_path, monkeypatch):

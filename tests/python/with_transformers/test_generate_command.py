@@ -1,6 +1,7 @@
 """`thrud generate`, on a small saved model."""
 
 import io
+import json
 import re
 import subprocess
 import sys
@@ -41,6 +42,13 @@ def run(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+def test_json_has_the_reply_and_its_figures(run, folder):
+    arguments = folder, PROMPT, "--max-new-tokens", 4
+    report = json.loads(run(*arguments, "--json")[1])
+    assert report["reply"] + "\n" == run(*arguments)[1]
+    assert (report["kind"], report["new_tokens"], report["format"]) == ("thrud generate", 4, "fp6")
 
 
 def test_streams_the_reply_then_reports(run, folder, device):

@@ -1,43 +1,24 @@
 """Draws a report: accuracy against bytes, and error by layer."""
 
-import importlib.util
-import io
 from pathlib import Path
 from typing import Any
 
-from thrud._files.outputs import FIGURE, check_output, write_output
 from thrud.tools.accuracy.report import Report, Row
+from thrud.tools.common.figures import drawing, literal
 
-_FILE_TYPES = ("svg", "png", "pdf")
 # Told apart with any colour vision.
 _COLOURS = "#999999", "#e69f00", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#000000"
 _MARKERS = {"early": "o", "late": "s", "long": "^"}
 
 
-def check_drawable(path: Path) -> None:
-    """Fails now, rather than after minutes of measuring."""
-    if path.suffix.lower().removeprefix(".") not in _FILE_TYPES:
-        raise ValueError(f"{path} must end in one of .{', .'.join(_FILE_TYPES)}")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ImportError("a plot needs matplotlib: pip install matplotlib")
-    check_output(path, FIGURE)
-
-
 def draw(report: Report, path: Path) -> None:
-    check_drawable(path)
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-
     rows = report.rows[1:]  # The first is the reference.
     colours = {row.name: _COLOURS[index % len(_COLOURS)] for index, row in enumerate(rows)}
     last = report.passages[-1].name
     by_layer = bool(rows[0].scores[last].layer_errors)
-    image = io.BytesIO()
-    with rc_context(
-        {"svg.hashsalt": "thrud", "axes.spines.top": False, "axes.spines.right": False}
-    ):
-        figure = Figure(figsize=(11 if by_layer else 7, 4.6), layout="constrained")
+    with drawing(path, width=11 if by_layer else 7, height=4.6) as figure:
+        from matplotlib.lines import Line2D
+
         panels = figure.subplots(1, 1 + by_layer, squeeze=False)[0]
         _against_bytes(panels[0], rows, colours)
         markers = [
@@ -50,11 +31,7 @@ def draw(report: Report, path: Path) -> None:
         lines = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
         columns = min(len(rows), 6 if by_layer else 4)
         figure.legend(lines, colours, loc="outside lower center", ncols=columns, frameon=False)
-        figure.suptitle(f"{report.model} ({report.engine})", parse_math=False)
-        file_type = path.suffix.lower().removeprefix(".")
-        metadata = {"Date": None} if file_type == "svg" else None
-        figure.savefig(image, format=file_type, dpi=150, metadata=metadata)
-    write_output(path, image.getvalue(), FIGURE)
+        figure.suptitle(literal(f"{report.model} ({report.engine})"))
 
 
 def _against_bytes(panel: Any, rows: list[Row], colours: dict[str, str]) -> None:

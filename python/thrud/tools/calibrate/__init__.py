@@ -24,7 +24,8 @@ def with_transformers(
     from thrud._files import calibration_file
     from thrud.integrations.transformers.calibration import identify
     from thrud.integrations.transformers.model import fit_layers
-    from thrud.tools.common.checkpoint import choose_device, load_config, load_model, load_tokenizer
+    from thrud.tools.common.checkpoint import load_config, load_model, load_tokenizer
+    from thrud.tools.common.devices import choose_device
 
     place = choose_device(device)
     load_config(name)
@@ -57,6 +58,14 @@ def with_vllm(
         arguments.additional_config[OWN_TOKENS] = _cut(documents, tokenizer)
     with vllm_engine.running(arguments) as llm:
         save_calibration(llm, out)
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """What a calibration file holds."""
+    from thrud._files.calibration_file import CalibrationFile
+
+    file = CalibrationFile(path)
+    return {"file": str(path), "fingerprint": file.fingerprint, "layers": file.layer_keys}
 
 
 def _cut(documents: Sequence[texts.Document], tokenizer: Any) -> list[list[int]]:

@@ -5,21 +5,10 @@ from typing import Any
 import torch
 import transformers
 
-import thrud
+from thrud.tools.common.devices import choose_device as choose_device
 from thrud.tools.common.locate import first_line
 
 _SAFE: dict[str, Any] = {"trust_remote_code": False}
-
-
-def choose_device(name: str | None) -> torch.device:
-    if name is None:
-        # On a CPU-only build beside a GPU, check_device says how to reinstall.
-        name = "cuda" if torch.cuda.is_available() and thrud.cuda_architectures() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise ValueError(f"device {name!r} is not cpu, cuda or cuda:N") from error
-    return thrud.check_device(device)
 
 
 def load_config(name: str) -> Any:

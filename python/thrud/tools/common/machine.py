@@ -2,15 +2,14 @@
 
 import contextlib
 import platform
-import re
 from datetime import datetime, timezone
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import thrud
+from thrud._core.linear_table import device_name
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -19,13 +18,16 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
-    facts: dict[str, Any] = {"hardware": _processor(), "threads": torch.get_num_threads()}
+    facts: dict[str, Any] = {
+        "hardware": device_name(torch.device("cpu")),
+        "threads": torch.get_num_threads(),
+    }
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         facts = {
             "hardware": gpu.name,
             "multiprocessors": gpu.multi_processor_count,
-            "host": _processor(),
+            "host": device_name(torch.device("cpu")),
             "built_for": thrud.cuda_architectures(),
         }
         versions["cuda"] = str(torch.version.cuda)
@@ -34,8 +36,3 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
                 versions[package] = metadata.version(package)
     date = datetime.now(timezone.utc).date().isoformat()
     return {"device": device.type, **facts, "versions": versions, "date": date}
-
-
-def _processor() -> str:
-    match = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return match[1] if match else platform.machine()

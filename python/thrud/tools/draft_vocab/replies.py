@@ -46,9 +46,9 @@ def from_transformers(
     check_model_exists(name)
     import torch
 
-    from thrud.tools.common import checkpoint
+    from thrud.tools.common import checkpoint, devices
 
-    place = checkpoint.choose_device(device)
+    place = devices.choose_device(device)
     config = checkpoint.load_config(name).get_text_config(decoder=True)
     tokenizer = checkpoint.load_tokenizer(name)
     positions = model_positions(config)

@@ -11,7 +11,8 @@ from transformers import Cache, TextStreamer
 import thrud
 from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers import PagedLayer, enable
-from thrud.tools.common.checkpoint import choose_device, load_config, load_model, load_tokenizer
+from thrud.tools.common.checkpoint import load_config, load_model, load_tokenizer
+from thrud.tools.common.devices import choose_device
 from thrud.tools.common.texts import Document
 from thrud.tools.common.tokens import encode_prompt
 

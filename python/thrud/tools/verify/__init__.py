@@ -10,6 +10,7 @@ import torch
 
 import thrud
 from thrud.tools.common import platforms
+from thrud.tools.common.devices import choose_device
 from thrud.tools.common.machine import describe_machine
 from thrud.tools.common.results import Speed
 from thrud.tools.verify import attention, linear
@@ -89,16 +90,13 @@ def _attempt(group: str, feature: str, format: str, case: str, check: Callable[[
 
 def _device(name: str | None) -> torch.device:
     """A GPU that this build cannot use is an error, not a reason to pass on the CPU."""
-    try:
-        device = torch.device((name or ("cuda" if torch.cuda.is_available() else "cpu")).lower())
-    except RuntimeError:
-        raise ValueError(f"device {name!r} must be cpu, cuda or cuda:N") from None
+    device = choose_device(name, insist_on_gpu=True)
     if name is None and device.type == "cpu" and (gpu := platforms.first_gpu()):
         raise ValueError(
             f"torch {torch.__version__} cannot use the {gpu.device_name}: install a torch built "
             "for it, or check the CPU alone with --device cpu"
         )
-    return thrud.check_device(device)
+    return device
 
 
 def _describe(device: torch.device) -> dict[str, Any]:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from thrud._files.outputs import json_kind, write_output
+from thrud._files.reading import checked, reading
 from thrud.tools.bench.attention.cases import Batch, Case, Heads
 from thrud.tools.bench.attention.suites import SUITES
+from thrud.tools.common.results import Run
 
-KIND, VERSION = "thrud bench attention", 1
+KIND = "thrud bench attention"
 PLAIN_READ = "plain read"
-_MAX_FILE_BYTES = 64 << 20
 
 
 @dataclass
@@ -49,33 +47,25 @@ class Results:
 
     def save(self, path: Path) -> None:
         rows = [vars(row) | {"case": _case_to_json(row.case)} for row in self.measurements]
-        document = {"kind": KIND, "version": VERSION} | vars(self) | {"measurements": rows}
-        write_output(
-            path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n", json_kind(KIND)
-        )
+        facts = {name: vars(self)[name] for name in _FACTS}
+        Run(KIND, self.machine, rows, facts).save(path)
 
     @classmethod
     def load(cls, path: Path) -> Results:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-        try:
-            if len(content) > _MAX_FILE_BYTES:
-                raise ValueError(f"it is over {_MAX_FILE_BYTES >> 20} MiB")
-            document = json.loads(content)
-            if not isinstance(document, dict) or document.pop("kind", None) != KIND:
-                raise ValueError(f"it was not saved by `{KIND} --json`")
-            if (version := document.pop("version")) != VERSION:
-                raise ValueError(f"it has version {version}, and this release reads {VERSION}")
-            rows = [_measurement_from_json(row) for row in document.pop("measurements")]
-            results = cls(measurements=rows, **document)
-            for name in ("device", "hardware"):
-                if name not in results.machine:
-                    raise KeyError(name)
-        except KeyError as error:
-            raise ValueError(f"cannot read results from {path}: {error} is missing") from None
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ValueError(f"cannot read results from {path}: {error}") from None
+        with reading(path):
+            return cls.from_run(Run.load(path, [KIND]))
+
+    @classmethod
+    def from_run(cls, run: Run) -> Results:
+        for name in "device", "hardware":
+            if name not in run.machine:
+                raise KeyError(name)
+        results = checked(cls, {**run.facts, "machine": run.machine})
+        results.measurements = list(map(_measurement_from_json, run.measurements))
         return results
+
+
+_FACTS = "read_bytes_per_us", "matmul_flops_per_us", "stopped"
 
 
 def _case_to_json(case: Case) -> dict[str, Any]:
@@ -85,10 +75,11 @@ def _case_to_json(case: Case) -> dict[str, Any]:
 def _measurement_from_json(row: dict[str, Any]) -> Measurement:
     case = row["case"]
     parsed = {"heads": Heads.parse(case["heads"]), "batch": Batch.parse(case["batch"])}
-    row["case"] = Case(**(case | parsed))
-    measurement = Measurement(**row)
+    measurement = checked(Measurement, row | {"case": case | parsed})
+    if max(*parsed["heads"], *measurement.case.lengths, measurement.bytes) >= 2**63:
+        raise ValueError("a size does not fit 64 bits")
     if measurement.suite not in SUITES:
         raise ValueError(f"suite {measurement.suite!r} is not known")
-    if measurement.us is not None and not 0 < measurement.us < math.inf:
+    if measurement.us is not None and not 1e-6 < measurement.us < 1e15:
         raise ValueError(f"a time is {measurement.us}")
     return measurement

@@ -16,10 +16,11 @@ from thrud.tools.bench.attention.problem import Arena, Attend, Problem
 from thrud.tools.bench.attention.results import PLAIN_READ, Measurement, Results
 from thrud.tools.bench.attention.suites import SHORT_CASE, SUITES, Options, Variant
 from thrud.tools.common.clocks import Clock, GraphClock, HostClock, WallClock
+from thrud.tools.common.devices import choose_device, set_threads
+from thrud.tools.common.locate import first_line
 from thrud.tools.common.machine import describe_machine
 
 _TOLERANCE = 0.01
-_MAX_THREADS = 1024
 _FINALISTS = 2  # A peer's best settings by rough time, which are then timed as Thrud is.
 
 
@@ -29,16 +30,7 @@ class _DeviceLostError(Exception):
 
 class Session:
     def __init__(self, options: Options) -> None:
-        if options.threads is not None and not 1 <= options.threads <= _MAX_THREADS:
-            raise ValueError(f"threads must be 1 to {_MAX_THREADS}, not {options.threads}")
-        name = options.device or (
-            "cuda" if thrud.cuda_architectures() and torch.cuda.is_available() else "cpu"
-        )
-        try:
-            device = torch.device(name.lower())
-        except RuntimeError:
-            raise ValueError(f"device {name!r} must be cpu, cuda or cuda:N") from None
-        self._options, self._device = options, thrud.check_device(device)
+        self._options, self._device = options, choose_device(options.device)
         self._gpu = self._device.type == "cuda"
         self._peers = installed_peers(self._device) if options.peers else []
 
@@ -86,9 +78,9 @@ class Session:
             thrud.kernel_name(format="fp6", device=self._device, **SHORT_CASE.heads._asdict())
             if self._gpu:
                 stack.enter_context(torch.cuda.device(self._device))
-            if self._options.threads:
+            if self._options.threads is not None:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(self._options.threads)
+                set_threads(self._options.threads)
             yield
 
     def _measure_rates(self) -> None:
@@ -204,5 +196,4 @@ def _checked(problem: Problem, row: Measurement, attend: Attend, tolerance: floa
 
 
 def _summary(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"[:300]
+    return f"{type(error).__name__}: {first_line(error)}"[:300]

@@ -30,6 +30,7 @@ class Options:
     device: str | None = None  # By default the GPU, if there is one.
     threads: int | None = None
     platform: str | None = None  # As in thrud_context.
+    layers: Sequence[tuple[Heads, int | None]] = ()  # A model's heads, each with its window.
 
 
 class Variant(NamedTuple):
@@ -58,11 +59,11 @@ def _product(
     windows: Sequence[int | None] = (None,),
 ) -> Iterator[Case]:
     """All combinations of the axes. The user's take the place of those given here."""
-    for head, q_len, page_size, window, batch in product(
-        options.heads or heads,
+    layers = options.layers or product(options.heads or heads, options.windows or windows)
+    for (head, window), q_len, page_size, batch in product(
+        layers,
         options.q_lens or q_lens,
         options.page_sizes or page_sizes,
-        options.windows or windows,
         options.batches or map(Batch.parse, batches),
     ):
         yield Case(head, batch, q_len, page_size, window)

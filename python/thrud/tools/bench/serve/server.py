@@ -23,7 +23,7 @@ def serving(launch: Launch) -> Iterator[str]:
     """Yields the server's URL once it answers. It listens on loopback only."""
     with socket.create_server((_LOOPBACK, 0)) as reservation:
         port = reservation.getsockname()[1]
-    launch = launch.with_option("host", _LOOPBACK).with_option("port", port)
+    launch = launch.fitted_to_board().with_option("host", _LOOPBACK).with_option("port", port)
     with tempfile.TemporaryDirectory(prefix="thrud-bench-") as scratch:
         log = Path(scratch, "server.log")
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]

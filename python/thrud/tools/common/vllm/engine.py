@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from thrud.integrations.vllm.settings import BACKEND_NAME, DRAFT_VOCAB, DRAFT_VOCAB_SIZE
-from thrud.tools.common import platforms
 from thrud.tools.common.locate import first_line
-from thrud.tools.common.vllm.boards import board_defaults
 from thrud.tools.common.vllm.setups import Launch
 
 # They join an engine to others, and change nothing that it computes.
@@ -36,8 +34,8 @@ def engine_arguments(launch: Launch) -> Any:
 
     The set-up's variables are added to this process's environment, where vLLM looks for them.
     """
+    launch = launch.fitted_to_board()
     os.environ.update(launch.environment)
-    launch = _fit_board(launch)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm import EngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
@@ -56,17 +54,6 @@ def engine_arguments(launch: Launch) -> Any:
     unset = {DRAFT_VOCAB: "", DRAFT_VOCAB_SIZE: ""}
     arguments.additional_config = arguments.additional_config | unset
     return arguments
-
-
-def _fit_board(launch: Launch) -> Launch:
-    found = platforms.detect()
-    given = {*launch.file_options, *launch.flags, *os.environ}
-    for name, value, _ in board_defaults(found.platform.name, given) if found else ():
-        if name.isupper():
-            os.environ[name] = str(value)
-        else:
-            launch = launch.with_option(name, value)
-    return launch
 
 
 @contextlib.contextmanager

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from thrud._files.mjolnir.names import BACKEND_NAMES
 from thrud.integrations.vllm.settings import BACKEND_NAME
 
-_SHORT_FLAGS = {"-sc": "speculative-config", "-ac": "attention-config"}
+SHORT_FLAGS = {"-sc": "speculative-config", "-ac": "attention-config"}
 _OBJECTS = "speculative-config", "attention-config"
 _BACKEND = re.compile(
     r"attention-backend|attention-config\.backend(_per_kind\.\w+)?"
@@ -20,8 +20,8 @@ _NUMBER = re.compile(r"-?(0|[1-9]\d{0,18})(\.\d{1,18})?")
 
 
 def option_name(key: str) -> str:
-    name, dot, rest = _SHORT_FLAGS.get(key, key).partition(".")
-    return _SHORT_FLAGS.get(name, name).lstrip("-").replace("_", "-") + dot + rest
+    name, dot, rest = SHORT_FLAGS.get(key, key).partition(".")
+    return SHORT_FLAGS.get(name, name).lstrip("-").replace("_", "-") + dot + rest
 
 
 def tidy(name: str, value: Any) -> Any:
@@ -69,37 +69,58 @@ def lookup(options: Mapping[str, Any], name: str, key: str) -> Any:
     return options.get(f"{name}.{key}", (options.get(name) or {}).get(key))
 
 
+class Flag(NamedTuple):
+    """One of vLLM's flags, in a command line."""
+
+    name: str  # As `option_name` gives it.
+    typed: str  # As the user spelt it.
+    values: list[str]
+    joined: bool  # Its first value follows a `=`.
+
+    @property
+    def words(self) -> list[str]:
+        if self.joined:
+            return [f"{self.typed}={self.values[0]}", *self.values[1:]]
+        return [self.typed, *self.values]
+
+
+def parse_flags(words: Sequence[str]) -> list[Flag]:
+    flags: list[Flag] = []
+    for word in words:
+        if word.startswith("-") and not word[1:2].isdigit():
+            typed, equals, value = word.partition("=")
+            flags.append(Flag(option_name(typed), typed, [value] if equals else [], bool(equals)))
+        elif flags:
+            flags[-1].values.append(word)
+        else:
+            raise ValueError(f"unexpected {word!r}: give one model or config, then -- and flags")
+    return flags
+
+
 class Flags:
     """The words after `--`. They pass to vLLM as typed, unless they name Mjolnir's backend."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        if words and not words[0].startswith("-"):
-            raise ValueError(
-                f"unexpected {words[0]!r}: give one model or config, then -- and flags"
-            )
-        self.words = list(words)
-        self.options: dict[str, Any] = {}
-        for index, name, prefix, text in list(self._values()):
-            self.options[name] = value = tidy(name, text)
+        self._flags = parse_flags(words)
+        self.options: dict[str, Any] = {}  # Each flag's first value.
+        for name, _, values, _ in (flag for flag in self._flags if flag.values):
+            self.options[name] = value = tidy(name, values[0])
             if _BACKEND.fullmatch(name) or name.endswith("kv-cache-dtype"):
-                self.words[index] = f"{prefix}{value}"
-            elif name in _OBJECTS and value != json.loads(text):
-                self.words[index] = prefix + json.dumps(value)
+                values[0] = str(value)
+            elif name in _OBJECTS and value != json.loads(values[0]):
+                values[0] = json.dumps(value)
+
+    @property
+    def words(self) -> list[str]:
+        return [word for flag in self._flags for word in flag.words]
 
     def take(self, wanted: str) -> str | None:
         """Removes a flag, and gives its value."""
-        for index, name, prefix, text in self._values():
-            if name == wanted:
-                del self.words[index if prefix else index - 1 : index + 1], self.options[name]
-                return text
+        for flag in self._flags:
+            if flag.name == wanted and flag.values:
+                if flag.values[1:]:
+                    raise ValueError(f"{flag.typed} takes one value, not {len(flag.values)}")
+                self._flags.remove(flag)
+                del self.options[wanted]
+                return flag.values[0]
         return None
-
-    def _values(self) -> Iterator[tuple[int, str, str, str]]:
-        """Each flag's first value: its word's index, the flag, what precedes it there, and it."""
-        for index, word in enumerate(self.words):
-            flag, equals, text = word.partition("=")
-            following = "".join(self.words[index + 1 : index + 2] or "-")
-            if word.startswith("-") and equals:
-                yield index, option_name(flag), flag + equals, text
-            elif word.startswith("-") and not following.startswith("-"):
-                yield index + 1, option_name(flag), "", following

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from typing import Any
 
 import yaml
 
+from thrud.tools.common import platforms
 from thrud.tools.common.vllm import config
-
-_SHORT_FLAGS = {"sc": "speculative-config", "ac": "attention-config"}
+from thrud.tools.common.vllm.boards import board_defaults
+from thrud.tools.common.vllm.masking import masked, masked_words
+from thrud.tools.common.vllm.options import SHORT_FLAGS, parse_flags
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,19 @@ class Launch:
             stock = stock.with_option(key, kept or None)
         return stock.with_option("kv-cache-dtype", "fp8")
 
+    def fitted_to_board(self) -> "Launch":
+        """With the defaults that a board needs, if this machine is one."""
+        environment = os.environ | self.environment
+        launch, found = self, platforms.detect(None, environment)
+        given = {*self.file_options, *self.flags, *environment}
+        for name, value, _ in board_defaults(found.platform.name, given) if found else ():
+            if name.isupper():
+                variables = launch.environment | {name: str(value)}
+                launch = dataclasses.replace(launch, environment=variables)
+            else:
+                launch = launch.with_option(name, value)
+        return launch
+
     def arguments(self, scratch: Path) -> list[str]:
         """For `vllm serve`. The user's file stays as it is: a copy goes into `scratch`."""
         words = [self.model] if self.model else []
@@ -85,7 +101,9 @@ class Launch:
         try:
             return dict(json.loads(value) if isinstance(value, str) else value)
         except (TypeError, ValueError):
-            raise ValueError(f"{self.name}: --{key} is not a JSON object: {value}") from None
+            raise ValueError(
+                f"{self.name}: --{key} is not a JSON object: {masked(value)}"
+            ) from None
 
 
 def is_url(text: str) -> bool:
@@ -96,12 +114,14 @@ def parse(text: str, common_flags: Sequence[str] = ()) -> RunningServer | Launch
     """`text` is a URL; or a model or a config of `thrud serve`, followed by any of vLLM's flags."""
     text = text.strip()
     if is_url(text):
-        return RunningServer(text, text.rstrip("/").removesuffix("/v1"))
+        return RunningServer(masked(text), text.rstrip("/").removesuffix("/v1"))
     first, *words = _words(text)
+    shown = [masked(first), *masked_words(words)]  # The name is printed and saved.
+    name = text if shown == [first, *words] else shlex.join(shown)
     flags = _flags(words) | _flags(common_flags)
     if config.is_config(first):
-        return dataclasses.replace(from_config(Path(first)), name=text, flags=flags)
-    launch = Launch(text, first, flags=flags)
+        return dataclasses.replace(from_config(Path(first)), name=name, flags=flags)
+    launch = Launch(name, first, flags=flags)
     if launch.has("attention-backend") or launch.has("attention-config"):
         return launch
     return launch.with_option("attention-backend", "THRUD").with_default(
@@ -121,29 +141,18 @@ def _words(text: str) -> list[str]:
     try:
         words = [text] if " -" not in text and text else shlex.split(text)
     except ValueError as error:
-        raise ValueError(f"cannot read the set-up {text!r}: {error}") from None
+        raise ValueError(
+            f"cannot read the set-up that begins {text.split()[0]!r}: {error}"
+        ) from None
     if not words or words[0].startswith("-"):
-        raise ValueError(f"the set-up {text!r} must begin with a model, a config or a URL")
+        raise ValueError("a set-up must begin with a model, a config or a URL")
     return words
 
 
 def _flags(words: Sequence[str]) -> dict[str, list[str]]:
-    flags: dict[str, list[str]] = {}
-    values = None
-    for word in words:
-        if word.startswith("-") and not word[1:2].isdigit():
-            name, equals, value = word.partition("=")
-            values = flags[_option_name(name)] = [value] if equals else []
-        elif values is None:
-            raise ValueError(f"expected one of vLLM's flags, but found {word!r}")
-        else:
-            values.append(word)
+    """By option name. A short flag whose long name we do not know, such as -tp, stays as typed."""
+    flags = {}
+    for name, typed, values, _ in parse_flags(words):
+        known = typed.startswith("--") or typed.partition(".")[0] in SHORT_FLAGS
+        flags[name if known else typed] = values
     return flags
-
-
-def _option_name(flag: str) -> str:
-    """Without its dashes, unless it is a short flag that has no bearing here."""
-    name, dot, path = flag.partition(".")
-    if name.startswith("--"):
-        return name[2:].replace("_", "-") + dot + path
-    return _SHORT_FLAGS.get(name[1:], name) + dot + path
