@@ -13,6 +13,7 @@ import urllib.request
 import engines
 import huggingface_hub
 import mjolnir_names
+import on_a_board
 import pytest
 import yaml
 from child import Stopped
@@ -122,6 +123,19 @@ def test_vllms_parser_accepts_every_preset(in_vllm, tmp_path):
         plan.options_file.write_text(to_yaml(plan.options))
     parsed = in_vllm(mjolnir_names.parse_commands, [plan.command for plan in plans])
     assert parsed == [("fp6_e2m3", 204800, plan.options["speculative-config"]) for plan in plans]
+
+
+@pytest.mark.parametrize(
+    ("board", "capability", "prefill"),
+    [("thor", (11, 0), "cutedsl"), ("spark", (12, 1), "flashinfer")],
+)
+def test_vllm_takes_a_boards_defaults(in_vllm, tmp_path, board, capability, prefill):
+    cache = {"XDG_CACHE_HOME": str(tmp_path)}
+    plan = serve.plan("qwen3.8-27b-mtp3", platform=board, environment=cache)
+    plan.options_file.parent.mkdir(parents=True)
+    plan.options_file.write_text(to_yaml(plan.options))
+    fallback = plan.environment["THRUD_FALLBACK"]
+    assert in_vllm(on_a_board.choices, plan.command, fallback, capability) == (0.8, prefill, True)
 
 
 def test_mjolnirs_names_work_under_plain_vllm(in_vllm, qwen3):

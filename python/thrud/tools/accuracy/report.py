@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,6 +61,11 @@ class Request:
             if self.lm_head not in HEAD_FORMATS:
                 known = " or ".join(HEAD_FORMATS)
                 raise ValueError(f"the lm_head's format is {self.lm_head!r}, but must be {known}")
+        if self.calibration and self.formats and not any(map(thrud.is_packed, self.formats)):
+            warnings.warn("the calibration has no effect, as no format is packed", stacklevel=2)
+        if self.context and self.context <= self.tokens:
+            message = f"a context within the {self.tokens} scored tokens adds no long passage"
+            warnings.warn(message, stacklevel=2)
         if self.tokens < FEWEST_TOKENS:
             raise ValueError(f"{self.tokens} tokens are too few to score; {FEWEST_TOKENS} will do")
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shlex
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -133,6 +134,8 @@ def from_config(path: Path) -> Launch:
     loaded = config.load(path)
     if not loaded.options.get("model"):
         raise ValueError(f"{path} must be a config for `vllm serve`, with a `model` key")
+    for note in loaded.notes:
+        warnings.warn(note, stacklevel=2)
     return Launch(str(path), None, loaded.options, environment=loaded.environment)
 
 
