@@ -22,9 +22,10 @@ class Verdict:
         finding = "cannot be told from"
         if self.high < 1 or self.low > 1:
             finding = "is more accurate than" if self.high < 1 else "is less accurate than"
+        ratio, low, high = (f"{x:.{2 + (x < 0.1)}f}" for x in (self.kl_ratio, self.low, self.high))
         return (
-            f"{self.name} {finding} stock fp8: {self.kl_ratio:.2f} times its KL (95% interval "
-            f"{self.low:.2f} to {self.high:.2f}), in {self.bytes_ratio:.0%} of its bytes."
+            f"{self.name} {finding} stock fp8: {ratio} times its KL (95% interval {low} to "
+            f"{high}), in {self.bytes_ratio:.0%} of its bytes."
         )
 
 
