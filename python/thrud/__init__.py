@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from thrud._core.device import check_device, kernel_name, workspace_size
     from thrud._core.linear import linear, linear_overlapped, linear_plan
     from thrud._core.native import UnsupportedError
+    from thrud._core.quantize import quantize_weight
     from thrud._core.support import (
         check_layer,
         cuda_architectures,
@@ -22,7 +23,14 @@ if TYPE_CHECKING:
         page_bytes,
         supports,
     )
-    from thrud._core.weights import Fp8Weight, Nvfp4Weight, quantize_weight
+    from thrud._core.weights import (
+        Fp8BlockWeight,
+        Fp8Weight,
+        Int8Weight,
+        Nvfp4Weight,
+        QuantizedWeight,
+        SwizzledNvfp4Weight,
+    )
     from thrud.integrations.transformers import disable as disable
     from thrud.integrations.transformers import enable as enable
 
@@ -32,9 +40,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Calibration",
     "CalibrationSums",
+    "Fp8BlockWeight",
     "Fp8Weight",
+    "Int8Weight",
     "Nvfp4Weight",
     "PagedCache",
+    "QuantizedWeight",
+    "SwizzledNvfp4Weight",
     "UnsupportedError",
     "attention",
     "check_device",
@@ -73,7 +85,15 @@ _EXPORTS = {
         "page_bytes",
         "supports",
     ],
-    "_core.weights": ["Fp8Weight", "Nvfp4Weight", "quantize_weight"],
+    "_core.quantize": ["quantize_weight"],
+    "_core.weights": [
+        "Fp8BlockWeight",
+        "Fp8Weight",
+        "Int8Weight",
+        "Nvfp4Weight",
+        "QuantizedWeight",
+        "SwizzledNvfp4Weight",
+    ],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

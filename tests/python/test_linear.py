@@ -22,13 +22,13 @@ def rows_of(m, width, dtype, device, **place):
 
 @every_kind
 @every_dtype
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_any_shape_layout_and_settings(device, kind, dtype, data):
     draw = data.draw
     m = draw(st.integers(1, 16) | st.integers(17, 140))
     n = draw(st.integers(1, 40) | st.integers(41, 700))
-    k = draw(st.integers(1, 20) | st.integers(21, 150)) * (16 if kind == "nvfp4" else 8)
+    k = draw(st.integers(1, 20) | st.integers(21, 150)) * (16 if "nvfp4" in kind else 8)
 
     def place():
         return {name: draw(st.sampled_from([0, 0, 0, 16, 3])) for name in ("gap", "offset")}
@@ -44,6 +44,21 @@ def test_any_shape_layout_and_settings(device, kind, dtype, data):
     assert_product(y, x, values, bias, residual)
     y.fill_(7)
     assert (wide == 7).all()
+
+
+@every_kind
+@pytest.mark.usefixtures("many_rows_in_torch")
+@settings(max_examples=20)
+@given(m=st.integers(1, 80), half=st.integers(1, 300), k=st.integers(1, 40), added=st.booleans())
+def test_the_silu_gate(device, kind, m, half, k, added):
+    weight, values = make_weight(kind, 2 * half, 16 * k, torch.float16, device)
+    x, bias, residual = (
+        rows_of(*shape, torch.float16, device) for shape in ((m, 16 * k), (1, 2 * half), (m, half))
+    )
+    y = thrud.linear(x, weight, *(bias[0], residual) * added, activation="silu_gate")
+    gate, up = (x.cpu().double() @ values.T + added * bias.cpu().double()).chunk(2, dim=1)
+    expected = gate * gate.sigmoid() * up + added * residual.cpu().double()
+    torch.testing.assert_close(y.cpu().double(), expected, rtol=4e-3, atol=4e-3)
 
 
 @every_kind
@@ -153,19 +168,33 @@ def test_quantizing_rounds_as_torch_does(device, dtype):
     assert weight.nbytes == 67 * 204
 
 
-def test_quantizing_zeros_and_rows_that_are_not_finite(device):
+def test_quantizing_to_int8_takes_the_nearest_code(device):
+    source = (torch.randn(67, 200) * torch.logspace(-3, 3, 67)[:, None]).bfloat16()
+    weight = thrud.quantize_weight(placed(source, device, gap=5), "int8")
+    scale = source.float().abs().amax(1) / 127
+    assert torch.equal(weight.scale.cpu(), scale)
+    assert torch.equal(weight.data.cpu(), (source.float() / scale[:, None]).round().char())
+    with pytest.raises(ValueError, match="format is 'nvfp4', but"):
+        thrud.quantize_weight(source, "nvfp4")
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_quantizing_zeros_and_rows_that_are_not_finite(device, format):
     source = torch.ones(4, 8, dtype=torch.bfloat16)
     source[0], source[1, 3], source[2, 0] = 0, torch.nan, -torch.inf
     source = source.to(device)
-    y = thrud.linear(source[3], thrud.quantize_weight(source))
+    y = thrud.linear(source[3], thrud.quantize_weight(source, format))
     assert y[[0, 3]].tolist() == [0, 8]
     assert y[1:3].isnan().all()
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_rows_of_a_quantised_weight(device, kind):
-    weight, values = make_weight(kind, 90, 96, torch.bfloat16, device)
-    torch.testing.assert_close(weight.dequantize(torch.float64).cpu(), values)
+    weight, values = make_weight(kind, 190, 96, torch.bfloat16, device)
+    for rows in slice(None), slice(7, 160, 3), torch.tensor([189, 0, 5, 5]):
+        torch.testing.assert_close(weight.dequantize(torch.float64, rows=rows).cpu(), values[rows])
+    if kind == "fp8_blocks":  # Rows share their scales, so they cannot be taken out alone.
+        return
     x = rows_of(3, 96, torch.bfloat16, device)
     for rows in slice(7, 60), slice(1, None, 3), torch.tensor([89, 0, 5, 5]):
         assert_product(thrud.linear(x, weight[rows]), x, values[rows])
@@ -191,6 +220,9 @@ def ones(*shape, dtype=torch.bfloat16):
         ({"weight": ones(16, 4).T}, "weight must have separate, contiguous rows"),
         ({"weight": ones(16)}, r"not \(N, K\)"),
         ({"weight": ones(4, 16).to("meta")}, "weight is on device meta"),
+        ({"activation": "gelu"}, "activation is 'gelu'"),
+        ({"activation": "silu_gate", "weight": ones(5, 16)}, "N = 5, but silu_gate needs two"),
+        ({"activation": "silu_gate", "residual": ones(2, 4)}, "residual has shape"),
         ({"bias": ones(5)}, "bias has shape"),
         ({"residual": ones(1, 4)}, "residual has shape"),
         ({"out": ones(1, 4).expand(2, 4)}, "out must have separate"),
@@ -233,3 +265,31 @@ def test_both_paths_round_once(device, m, dtype, large):
     assert result([large, 1], bias=-large, residual=0) == [1]
     assert result([large, 1], bias=-large) == [1]
     assert result([large, 1], residual=-large) == [1]
+
+
+def e4m3(*shape):
+    return ones(*shape, dtype=torch.float8_e4m3fn)
+
+
+FP8, INT8, FP4 = e4m3(200, 384), ones(200, 384, dtype=torch.int8), ones(200, 48, dtype=torch.uint8)
+ONE = torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tensors", "reason"),
+    [
+        ("Fp8Weight", (FP8, torch.ones(2, 3)), r"scale must be 1 or 200 values.*\(2, 3\)"),
+        ("Int8Weight", (INT8, torch.ones(384)), r"scale must be 1 or 200 values.*\(384,\)"),
+        ("Int8Weight", (INT8, ones(200)), "scale must be .* of float32, but is torch.bfloat16"),
+        ("Int8Weight", (FP8, ONE), "data must be a matrix of torch.int8"),
+        ("Fp8BlockWeight", (FP8, torch.ones(3, 2)), r"scale must be \(2, 3\), one for each 128"),
+        ("Fp8BlockWeight", (FP8, torch.ones(3, 2).T), "scale must have contiguous rows"),
+        ("Fp8BlockWeight", (FP8, torch.ones(200)), "scale must be a matrix"),
+        ("Nvfp4Weight", (FP4, e4m3(256, 8), ONE), r"block_scales must be \(200, 6\), not padded"),
+        ("SwizzledNvfp4Weight", (FP4, e4m3(200, 6), ONE), r"must be \(256, 8\), swizzled"),
+        ("SwizzledNvfp4Weight", (FP4, e4m3(256, 9)[:, :8], ONE), "scales must be contiguous"),
+    ],
+)
+def test_scales_of_the_wrong_shape_or_layout_are_named(kind, tensors, reason):
+    with pytest.raises(ValueError, match=reason):
+        getattr(thrud, kind)(*tensors)

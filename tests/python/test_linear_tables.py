@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from linear_harness import assert_product, make_weight
+from mutations import assert_survives_damage
 
 import thrud
 from thrud._core import linear as linear_module
@@ -56,7 +57,7 @@ def table(*entries, **changes):
 
 def install(text):
     path = linear_table.users_path(CPU)
-    path.parent.mkdir(parents=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode())
     return path
 
@@ -86,6 +87,7 @@ def test_an_entry_may_need_a_constant_weight():
     assert not plan(4).wins
 
 
+@pytest.mark.filterwarnings("ignore:.*unknown kernel or format")
 def test_the_heuristic_covers_an_unknown_kernel():
     install(table(entry(4, "from-a-later-release", blocks=3)))
     assert plan(4) == plan(4, n=25) == LinearPlan("tiles")
@@ -139,8 +141,20 @@ def test_a_bad_table_is_refused_by_name_and_kept(text, reason, command):
     path = install(text)
     with pytest.raises(ValueError, match=f"{re.escape(str(path))}.*{reason}"):
         plan(1)
-    assert reason in command("tune --shapes 24x16 --device cpu")[0]
+    assert str(path) in command("tune --shapes 24x16 --device cpu")[0]
     assert path.read_text() == text
+
+
+def test_an_unknown_kernel_or_format_is_named():
+    for each in entry(1, "tiles."), entry(1, "tiles") | {"format": "fp7"}:
+        with pytest.warns(UserWarning, match=r"unknown kernel or format '(tiles\.|fp7)'"):
+            linear_table.read(install(table(each)), torch.device("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:.*unknown kernel or format")
+def test_a_damaged_table_is_one_line_of_error():
+    path = install(table(entry(1, "tiles", blocks=3), entry(8, "torch")))
+    assert_survives_damage(lambda path: linear_table.read(path, torch.device("cpu")), path)
 
 
 def test_a_named_table_must_exist(device, tmp_path, monkeypatch):

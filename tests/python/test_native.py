@@ -19,7 +19,7 @@ CONSTANTS = {name: int(value) for name, value in re.findall(r"THRUD_(\w+) = (\d+
 
 
 def kind_of(declaration):
-    kinds = {"uint32_t": "u32", "int64_t": "i64", "float": "f32"}
+    kinds = {"uint32_t": "u32", "int64_t": "i64", "float": "f32", "thrud_activation": "i64"}
     return "ptr" if "*" in declaration else kinds.get(declaration.split()[0], "i32")
 
 

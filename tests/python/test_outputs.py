@@ -26,6 +26,7 @@ WRITERS = [
     "tune --shapes 64x64 --device cpu --output",
     "bench attention --json",
     "bench linear --json",
+    "bench engine qwen3-8b --json",
     "bench serve model --json",
     "bench boards --json",
     "bench report run.json --chart",

@@ -109,6 +109,21 @@ def generate(model, *, save_to=None, **options):
         return run, ranks, refusal
 
 
+def generate_quantized(model, format, **options):
+    """Replies whose every step has few rows, one to a long prompt, and the banner's line."""
+    from swapped_linears import only_kernel
+
+    prompts = [random.Random(seed).choices(range(3, 300), k=5) for seed in range(8)]
+    emulated = only_kernel("EmulationNvFp4LinearKernel")
+    with (
+        emulated if format == "nvfp4" else contextlib.nullcontext(),
+        engines.running(model, attention_backend="THRUD", **options) as llm,
+    ):
+        few, many = engines.ask(llm, prompts), engines.ask(llm, [list(range(3, 103))])
+        lines = llm.collective_rpc(lambda x: getattr(x, "thrud_swaps", {}).get("linear"))
+        return few, many, lines[0]
+
+
 def load_only(model, **options):
     """Stops once the models are loaded, since no stock backend may be able to run here."""
     from vllm.v1.executor.abstract import Executor

@@ -5,16 +5,14 @@ import functools
 import os
 import random
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import engines
 import torch
 from tiny_models import VOCABULARY, WIDTH
-
-import thrud
 
 DEVICE = "cuda" if engines.ON_GPU else "cpu"
 KEPT = sorted(random.Random(0).sample(range(VOCABULARY), 77))
@@ -73,6 +71,7 @@ def outcome(function):
     try:
         return function()
     except Exception as error:
+        traceback.print_exc()
         return f"{type(error).__name__}: {error}"
 
 
@@ -180,16 +179,16 @@ def with_float32_logits():
     return model
 
 
-def fp8_trial(model, *, tied=False, hidden=None):
+def head_trial(model, format="fp8", *, tied=False, hidden=None):
     """Returns the verdict, the error of the logits, and the rows left in the original."""
-    from thrud.integrations.vllm.weights import fp8
+    from thrud.integrations.vllm.weights import conversion
 
     if tied:
         model.embedding = torch.nn.Embedding(VOCABULARY, WIDTH)
         model.embedding.weight = model.lm_head.weight
     x = torch.randn(40, WIDTH) if hidden is None else hidden
     before = model.compute_logits(x)
-    trial = fp8.Trial(model.lm_head, [model])
+    trial = conversion.Trial(model.lm_head, format, [model])
     trial.record()
     model.compute_logits(x)
     verdict = outcome(trial.judge)
@@ -198,53 +197,21 @@ def fp8_trial(model, *, tied=False, hidden=None):
     return verdict, error, len(model.lm_head.weight)
 
 
-def poor_fp8_trial(prepare=lambda model: model, **options):
+def poor_head_trial(prepare=lambda model: model, format="fp8", **options):
     """As in GPT-2, a huge channel meets a column that is nearly constant."""
     model, x = Model(**options), torch.randn(40, WIDTH)
     model.lm_head.weight[:, :2] = torch.stack(
         [4 + torch.rand(VOCABULARY), x.new_ones(VOCABULARY)], 1
     )
     x[:, :2] = torch.tensor([0, 50])
-    return fp8_trial(prepare(model), hidden=x)
-
-
-def linears():
-    """For each layer and token count: whether Thrud ran, and the error against float64."""
-    from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
-
-    from thrud.integrations.vllm.weights import linears
-
-    shapes = {"plain": (WIDTH, 64), "odd": (20, 64), "custom": (WIDTH, 64)}
-    shapes |= {"tuned": (WIDTH, 48), "untuned": (WIDTH, 80)}
-    layers = torch.nn.ModuleDict({k: loaded(ReplicatedLinear(*v)) for k, v in shapes.items()})
-    layers["custom"].quant_method = type("OwnMethod", (UnquantizedLinearMethod,), {})()
-    low_latency = type("AnyLowLatencyLinearMethod", (UnquantizedLinearMethod,), {})
-    layers["tuned"].quant_method = layers["untuned"].quant_method = low_latency()
-
-    def plan(n, k, *, rows, **others):
-        return SimpleNamespace(wins=rows < 4, measured=n == 48)
-
-    with mock.patch.object(thrud, "linear_plan", plan):
-        line = linears.swap([layers], constant=True)
-    assert type(layers["tuned"].quant_method) is low_latency
-    served, errors = {name: [] for name in layers}, []
-    for name, layer in layers.items():
-        for rows in (1, 3, 4, 100):
-            x = torch.randn(rows, layer.input_size)
-            with mock.patch.object(linears, "linear", wraps=thrud.linear) as spy:
-                y, _ = layer(x)
-            served[name] += [rows] * spy.call_count
-            errors.append(distance(y, x.double() @ layer.weight.double().T + layer.bias.double()))
-    return line, served, max(errors)
+    return head_trial(prepare(model), format, hidden=x)
 
 
 def check_layers(model):
-    from thrud.integrations.vllm.weights import fp8
 
     offsets = torch.zeros(100, dtype=torch.int64)
     candidates = type("DFlash2Speculator", (), {})()
     cases = {
-        "linears": linears,
         "shared head": shared_head,
         "soft cap": functools.partial(shared_head, soft_cap=30.0, scale=0.3),
         "ModelOpt NVFP4": lambda: quantized_head("ModelOpt", "nvfp4"),
@@ -256,14 +223,17 @@ def check_layers(model):
         "own vocabulary": lambda: trim(with_attributes(draft_id_to_target_id=offsets)),
         "own kernels": lambda: trim(Model(), speculator=candidates),
         "head_dtype": lambda: trim(with_float32_logits()),
-        "fp8": lambda: fp8_trial(Model()),
-        "fp8 tied": lambda: fp8_trial(Model(), tied=True),
-        "fp8 trimmed": lambda: fp8_trial(trim(Model())),
-        "fp8 poor": poor_fp8_trial,
-        "fp8 poor and trimmed": lambda: poor_fp8_trial(trim),
-        "fp8 poor but scaled down": lambda: poor_fp8_trial(scale=1 / 16),
-        "fp8 of a direct reader": lambda: fp8_trial(DirectReader()),
-        "fp8 of a quantised head": lambda: fp8.Trial((m := other_quantization()).lm_head, [m]),
+        "fp8": lambda: head_trial(Model()),
+        "fp8 tied": lambda: head_trial(Model(), tied=True),
+        "fp8 trimmed": lambda: head_trial(trim(Model())),
+        "int8": lambda: head_trial(Model(), "int8"),
+        "int8 trimmed": lambda: head_trial(trim(Model()), "int8"),
+        "int8 with a huge channel": lambda: poor_head_trial(format="int8"),
+        "fp8 poor": poor_head_trial,
+        "fp8 poor and trimmed": lambda: poor_head_trial(trim),
+        "fp8 poor but scaled down": lambda: poor_head_trial(scale=1 / 16),
+        "fp8 of a direct reader": lambda: head_trial(DirectReader()),
+        "fp8 of a quantised head": lambda: head_trial(other_quantization()),
     }
     with building_layers(model):
         return {name: outcome(case) for name, case in cases.items()}

@@ -83,8 +83,8 @@ def test_every_swap_with_a_shared_head(in_vllm, qwen3, tmp_path):
     options = {
         "speculative_config": speculation | {"num_speculative_tokens": 2},
         "additional_config": {
-            "thrud_linear": True,
-            "thrud_lm_head": "fp8",
+            "thrud_linear": "always",
+            "thrud_lm_head": "int8",
             "thrud_draft_vocab": vocabulary(tmp_path, KEPT),
             "thrud_draft_vocab_size": 0,
         },
@@ -97,12 +97,12 @@ def test_every_swap_with_a_shared_head(in_vllm, qwen3, tmp_path):
     run, ((target, draft),), refusal = in_vllm(swapped_engines.generate, qwen3, **options)
     assert run.drafted
     assert worst_gap(qwen3, run.replies) < 0.1
-    assert target[:3] == ("Fp8Weight", VOCABULARY, 0)
-    assert draft[:3] == ("Fp8Weight", len(KEPT), 0)
+    assert target[:3] == ("Int8Weight", VOCABULARY, 0)
+    assert draft[:3] == ("Int8Weight", len(KEPT), 0)
     assert_trimmed_copy(target[3], draft[3], KEPT)
     assert "cannot follow reload_weights" in refusal
-    assert len(re.findall(r"lm_head +fp8; KL 0.00\d+ .* is freed", in_vllm.log)) == 1
-    assert re.search(r"linear +13 of 15 layers swapped", in_vllm.log)
+    assert len(re.findall(r"lm_head +int8; KL (?:0.000\d+|\S+e-\d+) .* is freed", in_vllm.log)) == 1
+    assert re.search(r"linear +13 of 13 layers swapped", in_vllm.log)
     assert f"draft vocab {len(KEPT)} of 320 tokens" in in_vllm.log
 
 
@@ -119,6 +119,7 @@ def test_a_poor_head_is_kept_under_compilation_beside_dspark(in_vllm, tmp_path):
         "model": tiny_models.dspark_drafter(tmp_path / "d", layers=1),
     }
     env = {"THRUD_LINEAR": "1", "THRUD_LM_HEAD": "fp8", "VLLM_CACHE_ROOT": str(tmp_path)}
+    env |= {"XDG_CACHE_HOME": str(tmp_path)}
     env |= {"THRUD_DRAFT_VOCAB": vocabulary(tmp_path, KEPT), "THRUD_DRAFT_VOCAB_SIZE": "0"}
     run, ((target, draft),), _ = in_vllm(
         swapped_engines.generate,

@@ -15,14 +15,6 @@ def outcomes(in_vllm, qwen3):
     return in_vllm(swapped_layers.check_layers, qwen3)
 
 
-def test_plain_layers_are_swapped_and_low_latency_ones_where_the_table_wins(outcomes):
-    line, served, error = outcomes["linears"]
-    assert line.startswith("2 of 5 layers swapped")
-    untouched = {name: [] for name in ("odd", "custom", "untuned")}
-    assert served == {"plain": [1, 3, 4, 100], "tuned": [1, 3]} | untouched
-    assert error < BF16_ROUNDING
-
-
 @pytest.mark.parametrize("case", ["shared head", "soft cap"])
 def test_trimming_drops_the_other_logits_and_leaves_the_target_alone(outcomes, case):
     assert outcomes[case] < 2 * BF16_ROUNDING
@@ -70,6 +62,14 @@ def test_a_poor_fp8_head_gives_way_to_the_original(outcomes, case):
     assert error == 0
 
 
+@pytest.mark.parametrize("case", ["int8", "int8 trimmed", "int8 with a huge channel"])
+def test_an_int8_head_is_closer_and_its_bias_cancels_a_constant_channel(outcomes, case):
+    kl, error, rows = outcomes[case]
+    assert 0 < kl < (0.03 if "huge" in case else outcomes["fp8"][0] / 3)
+    assert error < 0.01
+    assert rows == 0
+
+
 def test_other_heads_are_not_converted(outcomes):
     assert outcomes["fp8 of a quantised head"] == "Kept: it is already quantised"
     assert outcomes["fp8 of a direct reader"] == "Kept: the model reads its head's weight directly"
@@ -101,7 +101,7 @@ def configured(in_vllm, qwen3, tmp_path_factory):
         "damaged": drafting("damaged"),
         "bad size": drafting("list", "half"),
         "ngram": drafting("list", method="ngram"),
-        "bad format": ({"THRUD_LM_HEAD": "int8"}, {}),
+        "bad format": ({"THRUD_LM_HEAD": "int4"}, {}),
         "size alone": ({"THRUD_DRAFT_VOCAB_SIZE": "32K"}, {}),
     }
     return in_vllm(swapped_layers.configure_each, qwen3, choices)
@@ -127,7 +127,7 @@ def test_another_models_name_only_warns(configured):
         ("damaged", "damaged: it is cut short, or not JSON"),
         ("bad size", "THRUD_DRAFT_VOCAB_SIZE is 'half'"),
         ("ngram", "the drafter ngram"),
-        ("bad format", "THRUD_LM_HEAD is 'int8', but must be fp8"),
+        ("bad format", "THRUD_LM_HEAD is 'int4', but must be fp8, int8 or 0"),
         ("size alone", "THRUD_DRAFT_VOCAB names no file"),
     ],
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from thrud._core import linear_table, operators
 from thrud._core.arguments import address_of, context, require_tensor
 from thrud._core.device import Device, check_device
-from thrud._core.linear_in_torch import run_in_torch
+from thrud._core.linear_in_torch import run_gated_in_torch, run_in_torch
 from thrud._core.linear_table import PLAIN_FORMATS, TORCH, LinearPlan
 from thrud._core.matrices import (
     check_like,
@@ -20,6 +20,7 @@ from thrud._core.matrices import (
     weight_struct,
 )
 from thrud._core.native import (
+    ACTIVATION_SILU_GATE,
     CHAIN_WORKSPACE_BYTES,
     DTYPE_FP32,
     Struct,
@@ -32,8 +33,8 @@ from thrud._core.scalars import flag, int32
 from thrud._core.weights import Weight, operands
 
 
-def _new_output(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_empty((*x.shape[:-1], *weight.shape[:1]))
+def _new_output(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
+    return x.new_empty((*x.shape[:-1], *(n // 2 if gated else n for n in weight.shape[:1])))
 
 
 def _check_input(x: Tensor) -> None:
@@ -49,6 +50,7 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
     *,
+    activation: str | None = None,
     constant: bool = False,
     row_invariant: bool = False,
 ) -> Tensor:
@@ -62,17 +64,22 @@ def linear(
         bias: [N].
         residual: [..., N].
         out: Where to write the result. It may be the residual, and must overlap no other input.
+        activation: "silu_gate" gives silu(y[..., :N/2]) * y[..., N/2:], where y includes the bias.
+            The result and the residual are then [..., N/2].
         constant: A promise that no work still queued on the GPU writes the weight, which may then
             be read before the previous kernel ends.
         row_invariant: Makes a row's bits independent of the other rows and of their number.
     """
     _check_input(x)
     stored = operands(weight)
+    if activation not in (None, "silu_gate"):
+        raise ValueError(f"activation is {activation!r}, but must be 'silu_gate' or None")
+    gated = activation is not None
     if out is None:
-        out = _new_output(x, stored[0])
+        out = _new_output(x, stored[0], gated)
     else:
         prepare_out(out)
-    flags = flag("constant", constant), flag("row_invariant", row_invariant)
+    flags = flag("constant", constant), flag("row_invariant", row_invariant), gated
     (_linear_operator if is_traced() else run_linear)(x, out, *stored, bias, residual, *flags)
     return out
 
@@ -88,6 +95,7 @@ def run_linear(
     residual: Tensor | None = None,
     constant: bool = False,
     row_invariant: bool = False,
+    gated: bool = False,
     *,
     plan: LinearPlan | None = None,
 ) -> None:
@@ -95,11 +103,13 @@ def run_linear(
     dtype = _checked_dtype(x, "weight", values, format)
     weight = weight_struct("weight", values, format, scale, block_scales)
     weight.constant = constant
-    shape = *x.shape[:-1], weight.n
+    if gated and weight.n % 2:
+        raise ValueError(f"the weight has N = {weight.n}, but silu_gate needs two equal halves")
+    shape = *x.shape[:-1], weight.n // 2 if gated else weight.n
     check_like("out", out, x, shape)
     out_rows = output_rows(out)
     if bias is not None:
-        check_like("bias", bias, x, shape[-1:])
+        check_like("bias", bias, x, (weight.n,))
         address_of("bias", bias)
         bias = bias.contiguous()
     if residual is not None:
@@ -116,7 +126,10 @@ def run_linear(
     if row_invariant:
         args.row_invariant = True
     elif plan.kernel == TORCH:
-        return run_in_torch(x, values, bias, residual, out_rows)
+        run = run_gated_in_torch if gated else run_in_torch
+        return run(x, values, bias, residual, out_rows)
+    if gated:
+        args.activation = ACTIVATION_SILU_GATE
     if any(plan.settings):
         args.blocks, args.tile_rows, args.tile_depth, args.stages = plan.settings
     library().thrud_linear(context(x.device), addressof(args))

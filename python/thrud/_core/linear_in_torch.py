@@ -38,6 +38,21 @@ def run_in_torch(
     return None
 
 
+@torch.no_grad()
+def run_gated_in_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor
+) -> None:
+    """As in a stock model, the two halves are rounded before they are multiplied."""
+    both = x.new_empty(len(x), len(weight))
+    run_in_torch(x, weight, bias, None, both)
+    gate, up = both.tensor_split(2, dim=1)
+    gated = torch.nn.functional.silu(gate)
+    if residual is None:
+        torch.mul(gated, up, out=out)
+    else:
+        torch.addcmul(residual, gated, up, out=out)
+
+
 def _in_float32(x: Tensor, weight: Tensor, sums: Tensor) -> Tensor:
     """sums + x @ weight.T. Rounding bias + residual to 16 bits first could lose the bias."""
     if x.is_cuda:

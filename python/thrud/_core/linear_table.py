@@ -6,11 +6,14 @@ import json
 import os
 import platform
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from thrud._core.native import WEIGHT_FORMATS
 
 KIND = "thrud tune"
 VERSION = 1
@@ -64,7 +67,7 @@ def file_name(device: torch.device) -> str:
 def users_path(device: torch.device) -> Path:
     """Where `thrud tune` saves, and where later runs look."""
     if named := os.environ.get(VARIABLE):
-        return Path(named).expanduser()
+        return Path(os.path.expanduser(named))  # noqa: PTH111 (Path raises for an unknown user)
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(cache, "thrud", "linear", file_name(device))
 
@@ -80,17 +83,28 @@ def read(path: Path, device: torch.device) -> Entries:
         if not isinstance(document, dict) or document.get("kind") != KIND:
             raise ValueError(f"it was not saved by `{KIND}`")
         if (version := document["version"]) != VERSION:
-            raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+            raise ValueError(f"it has version {version!r:.40}, and this release reads {VERSION}")
         if (theirs := document["device"]) != (ours := device_name(device)):
-            raise ValueError(f"it was measured on {theirs!r}, and this is {ours!r}")
+            raise ValueError(f"it was measured on {theirs!r:.80}, and this is {ours!r}")
         if not isinstance(document["entries"], list):
             raise ValueError("its entries are not a list")
-        return dict(map(_parse, document["entries"]))
+        entries = dict(map(_parse, document["entries"]))
+        _warn_of_unknown_names(path, entries)
+        return entries
     except KeyError as error:
         reason = f"{error} is missing"
     except (OSError, ValueError, RecursionError) as error:
         reason = str(error)
     raise ValueError(f"cannot use the linear table {path}: {reason}")
+
+
+def _warn_of_unknown_names(path: Path, entries: Entries) -> None:
+    """They may be a later release's, so the rest of the table still serves."""
+    kernels = {plan.kernel for plan in entries.values()} - {TILES, TORCH}
+    formats = {key.format for key in entries} - {*PLAIN_FORMATS.values(), *WEIGHT_FORMATS}
+    if unknown := sorted(kernels | formats):
+        message = f"{path}: entries with the unknown kernel or format {unknown[0]!r:.40} are unused"
+        warnings.warn(message, stacklevel=2)
 
 
 def _parse(entry: Any) -> tuple[Key, LinearPlan]:
@@ -101,7 +115,7 @@ def _parse(entry: Any) -> tuple[Key, LinearPlan]:
         value = entry[name] if default is None else entry.get(name, default)
         if type(value) is not kind or (type(value) is int and not 0 <= value < 2**31):
             raise ValueError(f"an entry's {name} is {value!r:.40}")
-        return value.lower() if isinstance(value, str) else value
+        return value.strip().lower() if isinstance(value, str) else value
 
     shape = field("n", int), field("k", int), field("residual", bool, False), field("rows", int)
     settings = tuple(field(name, int, 0) for name in SETTINGS)

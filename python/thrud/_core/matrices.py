@@ -82,13 +82,15 @@ def weight_struct(
     if values.dim() != 2:
         raise ValueError(f"{name} has shape {tuple(values.shape)}, not (N, K)")
     n, k = values.shape
-    if format == "nvfp4":
+    if format in ("nvfp4", "nvfp4_swizzled"):
         k *= 2
     if n > INT32_MAX or k > INT32_MAX:
         raise ValueError(f"{name} has shape {(n, k)}, which is too large")
     data, stride = place(name, values)
     weight = structs.Weight(format=WEIGHT_FORMATS[format], n=n, k=k, data=data, row_stride=stride)
-    if scale is not None:
+    if scale is not None and format == "fp8_blocks":
+        weight.scales, weight.scale_stride = place("scale", scale)
+    elif scale is not None:
         weight.scales, weight.scale_per_row = address_of("scale", scale), scale.numel() != 1
     if block_scales is not None:
         weight.block_scales, weight.block_scale_stride = place("block_scales", block_scales)

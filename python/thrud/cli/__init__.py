@@ -25,6 +25,7 @@ _COMMANDS = {
 _BENCHMARKS = {
     "attention": ("bench", "Time attention, beside a plain read and the peers."),
     "linear": ("linear", "Time linear layers, beside PyTorch's."),
+    "engine": ("bench_engine", "Time whole vLLM engines on random weights."),
     "serve": ("bench_serve", "Compare vLLM set-ups end to end."),
     "boards": ("bench_boards", "Estimate speed on Orin, Thor and Spark."),
     "report": ("bench", "Print saved attention results again."),

@@ -6,20 +6,24 @@ from typing import Annotated
 import typer
 
 from thrud.cli.bench import _items, _list_option, _numbers
-from thrud.tools.common.linear_shapes import NAMED, parse_shapes
+from thrud.cli.choices import DEVICE
+from thrud.tools.common.linear_shapes import FORMATS, NAMED, parse_shapes
 from thrud.tools.common.locate import check_model_exists
 
-_SHAPES = f"N x K, with :fp8 for an fp8 weight, or any of {', '.join(NAMED)}"
+_SHAPES = (
+    f"N x K, or any of {', '.join(NAMED)}. For a quantised weight add a colon and one of "
+    f"{', '.join(FORMATS)}"
+)
 
 Rows = Annotated[list[str] | None, _list_option("--rows", "1,16,...", "Rows of x.")]
 Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
-Device = Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")]
+Device = Annotated[str | None, typer.Option(help=DEVICE)]
 Threads = Annotated[int | None, typer.Option(help="On the CPU, for Thrud and PyTorch.")]
 
 
 def linear(
     shapes: Annotated[
-        list[str] | None, _list_option("--shapes", "4096x4096,...", f"{_SHAPES}, kda.")
+        list[str] | None, _list_option("--shapes", "4096x4096,...", f"{_SHAPES}. Or kda.")
     ] = None,
     rows: Rows = None,
     dtype: Dtype = "bf16",

@@ -1,4 +1,4 @@
-"""`thrud.enable(linear=, lm_head=)`. `pytest -s` prints the fp8 head's figures."""
+"""`thrud.enable(linear=, lm_head=)`. `pytest -s` prints the heads' figures."""
 
 import copy
 import weakref
@@ -18,7 +18,7 @@ from sample_models import (
 )
 
 import thrud
-from thrud.integrations.transformers.weights import Fp8Head, ThrudLinear
+from thrud.integrations.transformers.weights import QuantizedHead, ThrudLinear
 
 
 def model_on(device, dtype=torch.bfloat16, **settings):
@@ -114,34 +114,36 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
-def test_the_head_follows_a_model_that_changes_after_enable(device, tied, change):
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_the_head_follows_a_model_that_changes_after_enable(device, format, tied, change):
     stock = model_on(device, tie_word_embeddings=tied)
     if change == "shrunk":
         stock.resize_token_embeddings(280, mean_resizing=False)
-    model = copy.deepcopy(thrud.enable(copy.deepcopy(stock), "bf16", lm_head="fp8"))
+    model = copy.deepcopy(thrud.enable(copy.deepcopy(stock), "bf16", lm_head=format))
     for each in (stock, model):
         torch.manual_seed(0)
         CHANGES[change](each)
-    assert type(model.lm_head) is Fp8Head
+    assert type(model.lm_head) is QuantizedHead
     assert error(logits_of(model), logits_of(stock)) < 0.06
     assert error(model.state_dict()["lm_head.weight"].T, stock.lm_head.weight.T) < 0.05
 
 
 def test_generation_with_both_swaps(device):
     model = thrud.enable(model_on(device), linear=True, lm_head="fp8")
-    assert kinds(model) == {ThrudLinear, Fp8Head}
+    assert kinds(model) == {ThrudLinear, QuantizedHead}
     prompt = random_ids(2, 7, device=device)
     done = model.generate(
         prompt, max_new_tokens=4, return_dict_in_generate=True, output_logits=True
     )
     whole = model(done.sequences).logits  # With gradients on, as a careless caller has them.
     assert error(torch.stack(done.logits, dim=1), whole[:, 6:-1]) < 0.08
-    with pytest.raises(RuntimeError, match="fp8 lm_head has no gradient"):
+    with pytest.raises(RuntimeError, match="8-bit lm_head has no gradient"):
         whole.sum().backward()
 
 
-def test_swapped_layers_compile_whole(device):
-    model = thrud.enable(model_on(device), linear=True, lm_head="fp8")
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_swapped_layers_compile_whole(device, format):
+    model = thrud.enable(model_on(device), linear=True, lm_head=format)
     layers = torch.nn.Sequential(model.model.layers[0].mlp, model.lm_head)
     compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.no_grad():
@@ -166,8 +168,8 @@ def test_heads_that_cannot_be_converted_are_kept_with_a_warning():
 
 def test_a_refused_call_changes_nothing():
     model = model_on("cpu")
-    with pytest.raises(ValueError, match="lm_head is 'int8', but must be 'fp8' or None"):
-        thrud.enable(model, lm_head="int8")
+    with pytest.raises(ValueError, match=r"lm_head is 'int4', but must be .*fp8.*int8"):
+        thrud.enable(model, lm_head="int4")
     with (
         mock.patch.object(thrud, "quantize_weight", side_effect=MemoryError),
         pytest.raises(MemoryError),
@@ -185,16 +187,20 @@ def test_gpt2s_head_is_too_poor_in_fp8():
 
 
 @torch.no_grad()
-def test_smollm2s_fp8_head():
-    model, tokenizer = hub_model(SMOLLM2)
-    texts = [(DATA / f"{name}.txt").read_text() for name in ("prose", "code")]
-    token_ids = torch.tensor([tokenizer.encode(text)[:400] for text in texts])
-    hidden = model.model(token_ids).last_hidden_state
-    exact = model.lm_head(hidden).log_softmax(-1)
-    thrud.enable(model, "bf16", tokenizer=tokenizer, lm_head="fp8")
-    rounded = model.lm_head(hidden).log_softmax(-1)
-    kl = (exact.exp() * (exact - rounded)).sum(-1).mean(-1)
-    agreement = (exact.argmax(-1) == rounded.argmax(-1)).float().mean(-1)
-    print(f"\nprose and code: KL {kl.tolist()}, top-1 agreement {agreement.tolist()}")
-    assert 0 < kl.mean() < 0.02
-    assert agreement.mean() > 0.88
+@pytest.mark.parametrize(
+    ("name", "most_kl"), [(SMOLLM2, 0.002), (GPT2, 0.02), ("EleutherAI/pythia-410m", 0.0005)]
+)
+def test_the_int8_head_has_at_most_a_third_of_fp8s_kl(name, most_kl):
+    model, tokenizer = hub_model(name)
+    texts = [(DATA / f"{kind}.txt").read_text() for kind in ("prose", "code")]
+    token_ids = torch.tensor([tokenizer.encode(text)[:256] for text in texts])
+    hidden, head = model.base_model(token_ids).last_hidden_state, model.get_output_embeddings()
+    exact = head(hidden).log_softmax(-1)
+    logits = {"fp8": thrud.linear(hidden, thrud.quantize_weight(head.weight))}
+    thrud.enable(model, "bf16", tokenizer=tokenizer, lm_head="int8")
+    logits["int8"], kl = head(hidden), {}
+    for format, rounded in logits.items():
+        kl[format] = (exact.exp() * (exact - rounded.log_softmax(-1))).sum(-1).mean().item()
+        agreement = (exact.argmax(-1) == rounded.argmax(-1)).float().mean()
+        print(f"\n{name}, {format}: KL {kl[format]:.2g}, top-1 agreement {agreement:.1%}")
+    assert 0 < kl["int8"] < min(kl["fp8"] / 3, most_kl)

@@ -44,9 +44,12 @@ FUNCTIONS = {
     "thrud_merge": "status ptr ptr",
     "thrud_calibration_add": "status ptr ptr ptr ptr",
     "thrud_calibration_fit": "status ptr ptr ptr",
+    "thrud_weight_format_count": "i32",
+    "thrud_weight_format_name": "str i32",
     "thrud_linear": "status ptr ptr",
     "thrud_linear_reference": "status ptr ptr",
     "thrud_linear_overlapped": "status ptr ptr ptr",
+    "thrud_quantize": "status ptr ptr",
     "thrud_quantize_weight": "status ptr ptr i32 ptr ptr",
     "thrud_plain_read": "status ptr ptr i64",
 }

@@ -59,10 +59,12 @@ CalibrationSums = _struct("i32 kv_heads head_dim reserved; i64 key_count query_c
 
 Weight = _struct(
     """i32 format n k; ptr data; i64 row_stride; ptr block_scales; i64 block_scale_stride;
-    ptr scales; i32 scale_per_row constant"""
+    ptr scales; i32 scale_per_row constant; i64 scale_stride"""
 )
 LinearArgs = _struct(
     """i32 dtype; i64 rows; ptr weight x; i64 x_stride; ptr bias residual; i64 residual_stride;
-    ptr out; i64 out_stride; i32 blocks tile_rows tile_depth stages row_invariant reserved"""
+    ptr out; i64 out_stride; i32 blocks tile_rows tile_depth stages row_invariant reserved;
+    i64 activation"""
 )
+QuantizeArgs = _struct("i32 dtype; ptr weight; i32 format reserved; ptr codes scales")
 ChainArgs = _struct("i32 split; ptr weight out; i64 out_stride")

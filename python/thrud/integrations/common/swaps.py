@@ -4,12 +4,16 @@ from collections.abc import Iterable
 
 import torch
 
-HEAD_FORMATS = ("fp8",)
+import thrud
+
+HEAD_FORMATS = ("fp8", "int8")
+CORRECTED_HEAD_FORMATS = ("int8",)  # These get the bias of `rounding_bias`.
 
 # In nats. SmolLM2's fp8 head costs about 0.01, and GPT-2's, which e4m3 does not suit, 0.7.
 MOST_HEAD_KL = 0.1
 
 _K_UNIT = 8
+_SLICE_ELEMENTS = 2**22
 
 
 def obstacle(weight: object) -> str | None:
@@ -46,6 +50,28 @@ def placeholder(weight: torch.Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(weight.new_empty(0, weight.shape[1]), requires_grad=False)
 
 
+def rounding_bias(
+    original: torch.Tensor, stored: "thrud.QuantizedWeight", mean: torch.Tensor
+) -> torch.Tensor:
+    """(original - stored) @ mean, which cancels the error that rounding gives a typical state.
+
+    Hidden states have a few huge channels that hardly vary, and those cause much of that error.
+    The original may be on another device. It is read a slice at a time.
+    """
+    bias = original.new_empty(len(original), device=stored.device)
+    step = max(_SLICE_ELEMENTS // original.shape[1], 1)
+    for first in range(0, len(original), step):
+        rows = slice(first, first + step)
+        bias[rows] = (
+            original[rows].to(stored.device) - stored.dequantize(rows=rows)
+        ) @ mean.float()
+    return bias
+
+
+def summed(bias: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
+    return other if bias is None else bias if other is None else bias + other
+
+
 def mean_kl(exact: torch.Tensor, rounded: torch.Tensor) -> float:
     """Between two sets of logits. A row at a time, which keeps the temporaries small."""
     total = 0.0
@@ -56,7 +82,7 @@ def mean_kl(exact: torch.Tensor, rounded: torch.Tensor) -> float:
     return total / len(exact)
 
 
-def poor_head(kl: float) -> str | None:
+def poor_head(format: str, kl: float) -> str | None:
     if kl <= MOST_HEAD_KL:
         return None
-    return f"in fp8 its KL from the original is {kl:.2g} on sample text, above {MOST_HEAD_KL}"
+    return f"in {format} its KL from the original is {kl:.2g} on sample text, above {MOST_HEAD_KL}"

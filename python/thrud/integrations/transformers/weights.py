@@ -1,12 +1,14 @@
-"""Runs a model's linear layers through `thrud.linear`, and its output head in fp8.
+"""Runs a model's linear layers through `thrud.linear`, and its output head in 8 bits.
 
 A swapped layer stays the same object and only changes class, so its name, its hooks and whatever
 refers to it remain valid.
 """
 
+import contextlib
 import functools
 import statistics
 import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,28 +33,36 @@ class ThrudLinear(nn.Linear):
         return thrud.linear(input, self.weight, self.bias, constant=True)
 
 
-class Fp8Head(nn.Linear):
+class QuantizedHead(nn.Linear):
     """`weight` is the embedding's if the two are tied, and otherwise empty.
 
-    The fp8 copy follows whatever is loaded into the head, assigned to it or done to a tied weight.
+    The 8-bit copy follows what is loaded into the head, assigned to it or done to a tied weight.
     """
 
     # Held as integers, which `model.to(dtype)` leaves alone.
-    e4m3_bits: torch.Tensor
+    code_bits: torch.Tensor
     scale_bits: torch.Tensor
+    mean_bits: torch.Tensor | None  # The mean hidden state, for a format with a rounding bias.
+    rounding_bias: torch.Tensor | None
+    format: str
     _made_from: tuple[int, ...] = ()  # The `_stamp` of the weight that was last quantised.
 
     @property
-    def quantized(self) -> "thrud.Fp8Weight":
-        return thrud.Fp8Weight(
-            self.e4m3_bits.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
-        )
+    def quantized(self) -> "thrud.QuantizedWeight":
+        scale = self.scale_bits.view(torch.float32)
+        if self.format == "int8":
+            return thrud.Int8Weight(self.code_bits.view(torch.int8), scale)
+        return thrud.Fp8Weight(self.code_bits.view(torch.float8_e4m3fn), scale)
+
+    @property
+    def mean_state(self) -> torch.Tensor | None:
+        return None if self.mean_bits is None else self.mean_bits.view(torch.float32)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         stale = not torch.compiler.is_compiling() and self._is_stale()
         if stale:
             self._store(self.weight)
-        bias = _detached(self.bias)
+        bias = swaps.summed(_detached(self.bias), self.rounding_bias)
         logits = thrud.linear(input.detach(), self.quantized, bias, constant=not stale)
         return _NoGradient.apply(logits, input) if input.requires_grad else logits
 
@@ -60,15 +70,16 @@ class Fp8Head(nn.Linear):
         weight = self.weight.new_empty(self.quantized.shape)
         for first in range(0, len(weight), _ROWS_A_SLICE):
             rows = slice(first, first + _ROWS_A_SLICE)
-            weight[rows] = self.quantized[rows].dequantize()
+            weight[rows] = self.quantized.dequantize(rows=rows)
         return weight
 
     def _is_stale(self) -> bool:
         return len(self.weight) > 0 and _stamp(self.weight) != self._made_from
 
     def _store(self, weight: torch.Tensor) -> None:
-        quantized = thrud.quantize_weight(weight.detach())
-        for name, bits in _buffers(quantized).items():
+        for name, bits in _buffers(weight, self.format, self.mean_state).items():
+            if bits is None:
+                continue
             old = self.get_buffer(name)
             if (old.shape, old.device) != (bits.shape, bits.device):
                 self.register_buffer(name, bits, persistent=False)
@@ -101,7 +112,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        raise RuntimeError("Thrud's fp8 lm_head has no gradient; train without lm_head=")
+        raise RuntimeError("Thrud's 8-bit lm_head has no gradient; train without lm_head=")
 
 
 def swap(
@@ -109,7 +120,7 @@ def swap(
 ) -> None:
     """Also undoes what an earlier call swapped and this one does not ask for."""
     head = model.get_output_embeddings()
-    if isinstance(head, Fp8Head) and len(head.weight):
+    if isinstance(head, QuantizedHead) and len(head.weight):
         _make_plain(model, head, undo)
     layers = [module for module in model.modules() if _obstacle(module) is None]
     for layer in layers:
@@ -118,29 +129,29 @@ def swap(
             _align(layer)
     if linear and not layers:
         _warn("linear=True swapped nothing: the model has no plain nn.Linear that Thrud can take")
-    if isinstance(head, Fp8Head):
-        if lm_head is None:
-            _warn("the lm_head stays in fp8, since its original weight was freed")
-    elif lm_head is not None and (reason := _convert(model, head, tokenizer, undo)):
+    if isinstance(head, QuantizedHead):
+        if lm_head != head.format:
+            _warn(f"the lm_head stays in {head.format}, since its original weight was freed")
+    elif lm_head is not None and (reason := _convert(model, head, lm_head, tokenizer, undo)):
         _warn(f"the lm_head stays as it is: {reason}")
 
 
 def restore(model: PreTrainedModel) -> None:
     """Undoes every swap. A head whose original was freed gets its decoded values."""
     head = model.get_output_embeddings()
-    if isinstance(head, Fp8Head):
+    if isinstance(head, QuantizedHead):
         _make_plain(model, head, ExitStack())
     for module in model.modules():
         if type(module) is ThrudLinear:
             _set_class(module, nn.Linear, ExitStack())
 
 
-def _make_plain(model: PreTrainedModel, head: Fp8Head, undo: ExitStack) -> None:
+def _make_plain(model: PreTrainedModel, head: QuantizedHead, undo: ExitStack) -> None:
     if not len(head.weight):
         undo.callback(setattr, head, "weight", head.weight)
         head.weight = nn.Parameter(head.decoded())
     _set_class(head, nn.Linear, undo)
-    _set_tensors(head, undo, e4m3_bits=None, scale_bits=None)
+    _set_tensors(head, undo, code_bits=None, scale_bits=None, mean_bits=None, rounding_bias=None)
     if resize := vars(model).pop("resize_token_embeddings", None):
         undo.callback(setattr, model, "resize_token_embeddings", resize)
 
@@ -148,14 +159,16 @@ def _make_plain(model: PreTrainedModel, head: Fp8Head, undo: ExitStack) -> None:
 def _resize_token_embeddings(model: PreTrainedModel, *args: Any, **kwargs: Any) -> nn.Embedding:
     """transformers copies the rows of the head's weight, so it needs a plain head meanwhile."""
     head = model.get_output_embeddings()
-    if not isinstance(head, Fp8Head):  # The user has put another in its place.
+    if not isinstance(head, QuantizedHead):  # The user has put another in its place.
         return type(model).resize_token_embeddings(model, *args, **kwargs)
+    format, mean = head.format, head.mean_state
     with ExitStack() as undo:
         _make_plain(model, head, undo)
         embedding = model.resize_token_embeddings(*args, **kwargs)
         head = model.get_output_embeddings()
-        _set_tensors(head, undo, **_buffers(thrud.quantize_weight(head.weight.detach())))
-        _make_fp8(model, head, undo)
+        _set_tensors(head, undo, **_buffers(head.weight, format, mean))
+        head.format = format
+        _make_quantized(model, head, undo)
         undo.pop_all()
     return embedding
 
@@ -178,25 +191,30 @@ def _align(layer: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _convert(model: PreTrainedModel, head: Any, tokenizer: Any, undo: ExitStack) -> str | None:
+def _convert(
+    model: PreTrainedModel, head: Any, format: str, tokenizer: Any, undo: ExitStack
+) -> str | None:
     """Returns the reason if the head is kept."""
     if reason := _obstacle(head):
         return reason
     _align(head)
-    quantized = thrud.quantize_weight(head.weight)
-    with ExitStack() as trial:
-        _set_tensors(head, trial, **_buffers(quantized))
-        head._made_from = _stamp(head.weight)
-        if reason := swaps.poor_head(_measure(model, head, tokenizer)):
+    sample = _sample(model, head, tokenizer)
+    with ExitStack() as trial, _evaluating(model):
+        corrected = format in swaps.CORRECTED_HEAD_FORMATS
+        mean = _mean_state(model, head, sample[_CHECKED_PIECES:]) if corrected else None
+        _set_tensors(head, trial, **_buffers(head.weight, format, mean))
+        trial.callback(setattr, head, "format", getattr(head, "format", format))
+        head.format, head._made_from = format, _stamp(head.weight)
+        if reason := swaps.poor_head(format, _measure(model, head, sample[:_CHECKED_PIECES])):
             return reason
         undo.push(trial.pop_all())
-    _make_fp8(model, head, undo)
+    _make_quantized(model, head, undo)
     return None
 
 
-def _make_fp8(model: PreTrainedModel, head: Any, undo: ExitStack) -> None:
+def _make_quantized(model: PreTrainedModel, head: Any, undo: ExitStack) -> None:
     """For a head that has its buffers."""
-    _set_class(head, Fp8Head, undo)
+    _set_class(head, QuantizedHead, undo)
     head._made_from = _stamp(head.weight)
     undo.callback(vars(model).pop, "resize_token_embeddings")
     vars(model)["resize_token_embeddings"] = functools.partial(_resize_token_embeddings, model)
@@ -205,10 +223,16 @@ def _make_fp8(model: PreTrainedModel, head: Any, undo: ExitStack) -> None:
         head.weight = swaps.placeholder(head.weight)
 
 
-def _buffers(quantized: "thrud.Fp8Weight") -> dict[str, torch.Tensor]:
+def _buffers(
+    weight: torch.Tensor, format: str, mean: torch.Tensor | None
+) -> dict[str, torch.Tensor | None]:
+    weight = weight.detach()
+    quantized = thrud.quantize_weight(weight, format)
     return {
-        "e4m3_bits": quantized.data.view(torch.uint8),
+        "code_bits": quantized.data.view(torch.uint8),
         "scale_bits": quantized.scale.view(torch.int32),
+        "mean_bits": None if mean is None else mean.view(torch.int32),
+        "rounding_bias": None if mean is None else swaps.rounding_bias(weight, quantized, mean),
     }
 
 
@@ -217,26 +241,47 @@ def _stamp(weight: torch.Tensor) -> tuple[int, ...]:
     return weight.data_ptr(), len(weight), 0 if weight.is_inference() else weight._version
 
 
-def _measure(model: PreTrainedModel, head: nn.Module, tokenizer: Any) -> float:
-    """On text, since the harm depends on the few huge channels of real hidden states."""
+def _sample(model: PreTrainedModel, head: nn.Module, tokenizer: Any) -> torch.Tensor:
+    """Text, since the harm of rounding depends on the few huge channels of real hidden states."""
     tokenizer = local_tokenizer(model) if tokenizer is None else tokenizer
     pieces = calibration_sample(
         vocab_size=len(head.get_parameter("weight")),
         max_positions=PIECE_TOKENS,
         encode=None if tokenizer is None else tokenizer.encode,
     )
-    sample = [piece.token_ids for piece in pieces[:_CHECKED_PIECES]]
-    divergences = []
+    return torch.tensor([piece.token_ids for piece in pieces], device=input_device(model))
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
     with ExitStack() as modes:
         for module in model.modules():
             modes.callback(setattr, module, "training", module.training)
         model.eval()
-        for token_ids in torch.tensor(sample, device=input_device(model)).split(_PIECES_A_CALL):
-            exact = model(input_ids=token_ids, use_cache=False).logits
-            with ExitStack() as swapped:
-                _set_class(head, Fp8Head, swapped)
-                rounded = model(input_ids=token_ids, use_cache=False).logits
-            divergences.append(swaps.mean_kl(exact, rounded))
+        yield
+
+
+def _mean_state(model: PreTrainedModel, head: nn.Module, sample: torch.Tensor) -> torch.Tensor:
+    """Of the head's inputs, but for first tokens, whose states are unlike all others."""
+    states = []
+
+    def record(module: nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+        states.append(inputs[0][:, 1:].flatten(0, 1))
+        return (inputs[0][:, -1:],)  # No logits are needed.
+
+    with head.register_forward_pre_hook(record):
+        model(input_ids=sample, use_cache=False)
+    return torch.cat(states).float().mean(dim=0)
+
+
+def _measure(model: PreTrainedModel, head: nn.Module, sample: torch.Tensor) -> float:
+    divergences = []
+    for token_ids in sample.split(_PIECES_A_CALL):
+        exact = model(input_ids=token_ids, use_cache=False).logits
+        with ExitStack() as swapped:
+            _set_class(head, QuantizedHead, swapped)
+            rounded = model(input_ids=token_ids, use_cache=False).logits
+        divergences.append(swaps.mean_kl(exact, rounded))
     return statistics.fmean(divergences)
 
 

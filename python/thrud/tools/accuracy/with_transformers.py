@@ -17,7 +17,7 @@ import thrud
 from thrud._files.calibration_file import open_file
 from thrud.integrations.transformers.attention import STORAGE
 from thrud.integrations.transformers.calibration import max_positions
-from thrud.integrations.transformers.weights import Fp8Head
+from thrud.integrations.transformers.weights import QuantizedHead
 from thrud.tools.accuracy import nvfp4, scaled_fp8
 from thrud.tools.accuracy.report import (
     NVFP4,
@@ -187,7 +187,7 @@ def _twins(
         if head is not None:
             model.set_output_embeddings(head)  # One copy serves them all.
         head = model.get_output_embeddings()
-        if not isinstance(head, Fp8Head):
+        if not isinstance(head, QuantizedHead):
             notes.append(f"There are no rows for an {request.lm_head} head: Thrud keeps this one.")
             return
         yield with_head(format, request.lm_head), model

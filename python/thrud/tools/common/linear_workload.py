@@ -1,6 +1,7 @@
 """Copies of a weight, so that each timed call finds its own cold, and the calls on them."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -9,9 +10,10 @@ import thrud
 from thrud._core.device import plain_read
 from thrud._core.linear import run_linear
 from thrud._core.linear_table import LinearPlan
-from thrud._core.weights import operands
+from thrud._core.weights import Weight, operands
 from thrud.tools.common.clocks import CALLS, Call, Clock, GraphClock, WallClock
 from thrud.tools.common.linear_shapes import Shape
+from thrud.tools.common.weight_formats import cloned, sample_weight
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -63,13 +65,13 @@ def check_rows(rows: Iterable[int]) -> None:
             raise ValueError(f"rows is {count} but must be 1 to {_MAX_ROWS}")
 
 
-def check_product(name: str, y: Tensor, x: Tensor, weight: Tensor | thrud.Fp8Weight) -> None:
+def check_product(name: str, y: Tensor, x: Tensor, weight: Weight) -> None:
     """Holds a spread of y's columns to float64."""
     n = weight.shape[0]
     columns = torch.linspace(0, n - 1, min(n, _CHECKED_COLUMNS), dtype=torch.float64)
     columns = columns.long().to(y.device)
-    rows = weight[columns]
-    exact = x.double() @ (rows if isinstance(rows, Tensor) else rows.dequantize()).double().T
+    rows = weight[columns] if isinstance(weight, Tensor) else weight.dequantize(rows=columns)
+    exact = x.double() @ rows.double().T
     error = ((y[:, columns].double() - exact).norm() / exact.norm()).item()
     if not error <= _MAX_ERROR:
         raise RuntimeError(f"{name} is wrong for {len(x)} rows: its relative error is {error:.3g}")
@@ -82,19 +84,17 @@ def read_call(copies: list[Tensor]) -> Call:
 
 
 class Workload:
-    """One shape. PyTorch multiplies by the 16-bit weight even where Thrud's is fp8."""
+    """One shape. PyTorch multiplies by the 16-bit weight even where Thrud's is quantised."""
 
     def __init__(self, bench: Bench, shape: Shape) -> None:
         self._bench, self.shape = bench, shape
         self._plain = bench.copies(shape)
-        self._weights: list[Tensor] | list[thrud.Fp8Weight] = self._plain
-        if shape.fp8:
-            first = thrud.quantize_weight(self._plain[0])
-            others = range(min(2 * len(self._plain), CALLS) - 1)
-            self._weights = [
-                first,
-                *(thrud.Fp8Weight(first.data.clone(), first.scale) for _ in others),
-            ]
+        self._weights: list[Weight] = list(self._plain)
+        if shape.format:
+            first = sample_weight(shape.format, self._plain[0])
+            count = min(int(2 / shape.value_bytes) * len(self._plain), CALLS)
+            self._weights = [first, *(cloned(first) for _ in range(count - 1))]
+        self.weight_bytes = self._weights[0].nbytes
         self.set_rows(1)
 
     def set_rows(self, rows: int, residual: bool = False) -> None:
@@ -103,7 +103,10 @@ class Workload:
         self._residual = torch.zeros_like(self._out) if residual else None
 
     def read_call(self) -> Call:
-        return read_call([operands(weight)[0] for weight in self._weights])
+        """Reads as many bytes as the weight has, with its scales."""
+        size = min(self.weight_bytes, self._plain[0].nbytes) // 16 * 16
+        parts = (part for x in self._plain for part in x.view(torch.uint8).view(-1).split(size))
+        return read_call([part for part in islice(parts, 4 * CALLS) if len(part) == size])
 
     def torch_call(self) -> Call:
         x, residual, weights = self._x, self._residual, self._plain

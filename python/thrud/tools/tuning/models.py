@@ -43,7 +43,7 @@ def model_shapes(name: str, tensor_parallel: int = 1) -> list[Shape]:
     n, k = head.weight.shape
     padded = -(-n // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
     for rows in [padded // tensor_parallel, *([n] if tensor_parallel == 1 else [])]:
-        shapes += [Shape(rows, k), Shape(rows, k, fp8=True)]
+        shapes += [Shape(rows, k), Shape(rows, k, "fp8")]
     return [shape for shape in dict.fromkeys(shapes) if shape.k % 8 == 0]
 
 

@@ -28,12 +28,11 @@ def candidates(shape: Shape, rows: int, gpu: torch.device) -> Iterator[tuple[int
     properties = torch.cuda.get_device_properties(gpu)
     most = min(properties.multi_processor_count, shape.n)
     half = properties.shared_memory_per_multiprocessor // 2 - 2 * _KIB
-    value_bytes = 1 if shape.fp8 else 2
     fewer = [count for count in (shape.n // 16, shape.n // 32, shape.n // 64) if 0 < count < most]
     for blocks in [0, *fewer] if rows > 16 or shape.k <= 2048 else [0]:
         each = -(-shape.n // (blocks or most))
         for depth in 128, 256, 512, 1024, 2048:
-            stage = depth * (min(each, _TILE_ROWS) * value_bytes + 2 * min(rows, 64))
+            stage = int(depth * (min(each, _TILE_ROWS) * shape.value_bytes + 2 * min(rows, 64)))
             steps = -(-shape.k // depth) * -(-each // _TILE_ROWS)
             if depth >= 2 * max(shape.k, 128) or stage > half:
                 continue
@@ -67,16 +66,16 @@ def _best_settings(bench: Bench, work: Workload, rows: int) -> LinearPlan:
 def search(bench: Bench, shape: Shape, counts: Sequence[int]) -> Iterator[Finding]:
     """One finding for each count of rows, and one with a residual wherever that matters."""
     work = Workload(bench, shape)
-    format = "fp8" if shape.fp8 else PLAIN_FORMATS[bench.dtype]
+    format, quantized = shape.format or PLAIN_FORMATS[bench.dtype], bool(shape.format)
 
     def judge(plan: LinearPlan, rows: int, residual: bool) -> Finding:
         work.set_rows(rows, residual)
-        ours = bench.clock.time(work.thrud_call(False, plan), rough=shape.fp8)
-        theirs = bench.clock.time(work.torch_call(), rough=shape.fp8)
-        if ours >= theirs and bench.gpu and not shape.fp8:
+        ours = bench.clock.time(work.thrud_call(False, plan), rough=quantized)
+        theirs = bench.clock.time(work.torch_call(), rough=quantized)
+        if ours >= theirs and bench.gpu and not quantized:
             plan = plan._replace(needs_constant=True)
             ours = bench.clock.time(work.thrud_call(True, plan))
-        chosen = plan if ours < theirs or shape.fp8 else LinearPlan(TORCH)
+        chosen = plan if ours < theirs or quantized else LinearPlan(TORCH)
         return Finding(Key(format, shape.n, shape.k, residual, rows), chosen, ours, theirs)
 
     for rows in counts:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 import thrud
+from thrud.tools.common.linear_shapes import FORMATS
+from thrud.tools.common.weight_formats import sample_weight
 from thrud.tools.verify.scene import relative_error, worst
 
-WEIGHTS = "bf16", "fp16", "fp8", "nvfp4"
+WEIGHTS = "bf16", "fp16", *FORMATS
 
 _N, _K = 1000, 1040
-
-Weight = Tensor | thrud.Fp8Weight | thrud.Nvfp4Weight
+_MOST_ROUNDING = {"fp8": 0.04, "int8": 0.01}
 
 
 def checks(weights: str) -> dict[str, Callable[[str, torch.device], float]]:
@@ -21,6 +22,7 @@ def checks(weights: str) -> dict[str, Callable[[str, torch.device], float]]:
         "1 to 16 rows": partial(_product, counts=(1, 3, 8, 16)),
         "17 to 64 rows": partial(_product, counts=(17, 64)),
         "bias and residual": partial(_product, counts=(4,), added=True),
+        "SiLU gate": _gated,
     }
     return found | ({"overlapped": _overlapped} if weights in ("bf16", "fp16") else {})
 
@@ -30,19 +32,16 @@ def _normal(weights: str, device: torch.device, *shape: int) -> Tensor:
     return values.to(device, torch.float16 if weights == "fp16" else torch.bfloat16)
 
 
-def _weight(weights: str, device: torch.device) -> tuple[Weight, Tensor]:
+def _weight(weights: str, device: torch.device) -> tuple[Tensor | thrud.QuantizedWeight, Tensor]:
     """A weight, and its values in float64."""
     plain = _normal(weights, device, _N, _K) / 32
-    weight: Weight = plain
-    if weights == "fp8":
-        weight = thrud.quantize_weight(plain)
-        if not relative_error(weight.dequantize(), plain) < 0.04:
-            raise ArithmeticError("the weight is quantised wrongly")
-    if weights == "nvfp4":
-        codes = plain.view(torch.uint8)[:, ::4].contiguous()
-        block_scales = (plain[:, ::16].abs() * 32).to(torch.float8_e4m3fn)
-        weight = thrud.Nvfp4Weight(codes, block_scales, torch.tensor([0.01], device=device))
-    return weight, (weight if isinstance(weight, Tensor) else weight.dequantize()).cpu().double()
+    if weights not in FORMATS:
+        return plain, plain.cpu().double()
+    weight = sample_weight(weights, plain)
+    values = weight.dequantize(torch.float64).cpu()
+    if weights in _MOST_ROUNDING and not relative_error(values, plain) < _MOST_ROUNDING[weights]:
+        raise ArithmeticError("the weight is quantised wrongly")
+    return weight, values
 
 
 def _product(
@@ -58,6 +57,17 @@ def _product(
         for invariant in False, True:
             y = thrud.linear(x, weight, *terms, row_invariant=invariant)
             errors.append(relative_error(y, exact))
+    return worst(errors)
+
+
+def _gated(weights: str, device: torch.device) -> float:
+    weight, values = _weight(weights, device)
+    errors = []
+    for rows in 1, 16, 48:
+        x = _normal(weights, device, rows, _K)
+        gate, up = (x.cpu().double() @ values.T).chunk(2, dim=1)
+        y = thrud.linear(x, weight, activation="silu_gate", row_invariant=rows == 16)
+        errors.append(relative_error(y, torch.nn.functional.silu(gate) * up))
     return worst(errors)
 
 

@@ -7,7 +7,7 @@ import torch
 from thrud.integrations.common import swaps
 from thrud.integrations.vllm.weights import stored_rows
 from thrud.integrations.vllm.weights.head import HeadMethod, bypass, heads, processors, twin
-from thrud.integrations.vllm.weights.linears import is_unquantized
+from thrud.integrations.vllm.weights.layouts import is_unquantized
 from thrud.integrations.vllm.weights.options import DraftVocab, cannot_trim
 
 

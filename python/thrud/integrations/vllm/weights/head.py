@@ -12,8 +12,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 import thrud
-
-Weight = torch.Tensor | thrud.Fp8Weight | thrud.Nvfp4Weight
+from thrud.integrations.common import swaps
 
 
 class HeadMethod(QuantizeMethodBase):  # type: ignore[misc]
@@ -22,9 +21,12 @@ class HeadMethod(QuantizeMethodBase):  # type: ignore[misc]
     The logits keep their shape, so vLLM's gathers, argmax reductions and samplers need no change.
     """
 
-    def __init__(self, weight: Weight, rows: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, weight: torch.Tensor | thrud.QuantizedWeight, rows: torch.Tensor | None = None
+    ) -> None:
         self.weight = weight
         self.rows = rows
+        self.rounding_bias: torch.Tensor | None = None
         self.row_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.inputs: list[torch.Tensor] | None = None  # Recorded while it is a list.
 
@@ -43,6 +45,7 @@ class HeadMethod(QuantizeMethodBase):  # type: ignore[misc]
         return logits
 
     def project(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        bias = swaps.summed(bias, self.rounding_bias)
         return thrud.linear(x, self.weight, bias, constant=True, row_invariant=self.row_invariant)
 
 

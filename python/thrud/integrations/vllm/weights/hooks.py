@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -16,7 +17,7 @@ import thrud
 from thrud._files.calibration_sample import PIECE_TOKENS
 from thrud.integrations.vllm import banner
 from thrud.integrations.vllm.settings import DRAFT_VOCAB, selects_thrud, weight_option
-from thrud.integrations.vllm.weights import drafter, fp8, linears, stored_rows
+from thrud.integrations.vllm.weights import conversion, drafter, linears, stored_rows
 from thrud.integrations.vllm.weights.head import heads
 from thrud.integrations.vllm.weights.options import cannot_trim, configure, stale_copy
 
@@ -30,7 +31,7 @@ class WeightHooks:
         self._worker = worker
         self._config = worker.vllm_config
         self._options = configure(self._config)
-        self._trials: list[tuple[str, fp8.Trial]] = []
+        self._trials: list[tuple[str, conversion.Trial]] = []
         self._lines: dict[str, str] = {}
 
     def install(self) -> None:
@@ -39,8 +40,10 @@ class WeightHooks:
         worker.thrud_swaps = self._lines
         # The runner's method runs inside the memory pool that sleep mode empties.
         _wrap(worker.model_runner, "load_model", self._loading)
+        if self._options.linear:  # Outside that pool, in which no graph can be captured.
+            _wrap(worker, "load_model", self._swapping_linears)
         _wrap(worker, "compile_or_warm_up_model", self._warming_up)
-        if self._options.fp8_head or self._options.draft_vocab:
+        if self._options.head_format or self._options.draft_vocab:
             worker.reload_weights = _refuse_reloading
             worker.sleep = functools.partial(_sleep_keeping_weights, worker.sleep)
 
@@ -48,17 +51,14 @@ class WeightHooks:
         vocab = self._options.draft_vocab
         with stored_rows.keeping(vocab.tokens) if vocab else contextlib.nullcontext():
             yield
-        runner = self._worker.model_runner
-        models = [x for x in (runner.get_model(), runner.get_draft_model()) if x is not None]
+        runner, models = self._worker.model_runner, self._models()
         before = self._allocated_bytes()
         if get_pp_group().is_last_rank:
             self._trim(models)
-            if self._options.fp8_head:
-                self._convert(models)
+            if self._options.head_format:
+                self._convert(models, self._options.head_format)
         else:
             self._lines["heads"] = "see the last pipeline stage"
-        if self._options.linear:
-            self._lines["linear"] = self._swap_linears(models)
         runner.model_memory_usage += self._allocated_bytes() - before  # It sizes the KV cache.
 
     def _trim(self, models: list[Any]) -> None:
@@ -75,7 +75,7 @@ class WeightHooks:
             logger.warning("THRUD_DRAFT_VOCAB is unused, since there is no --speculative-config")
             self._lines["draft vocab"] = "nothing was swapped: there is no drafter"
 
-    def _convert(self, models: list[Any]) -> None:
+    def _convert(self, models: list[Any], format: str) -> None:
         owners: dict[Any, str] = {}
         for label, model in zip(_LABELS, models, strict=False):
             owners = dict.fromkeys(heads(model).values(), label) | owners
@@ -83,19 +83,26 @@ class WeightHooks:
             self._keep(_LABELS[0], "the model has no separate head")
         for head, label in owners.items():
             try:
-                self._trials.append((label, fp8.Trial(head, models, self._speculator())))
-            except fp8.Kept as reason:
+                self._trials.append(
+                    (label, conversion.Trial(head, format, models, self._speculator()))
+                )
+            except conversion.Kept as reason:
                 self._keep(label, str(reason))
 
-    def _swap_linears(self, models: list[Any]) -> str:
+    def _swapping_linears(self) -> Iterator[None]:
+        yield
         if envs.VLLM_BATCH_INVARIANT:
-            return "nothing was swapped: VLLM_BATCH_INVARIANT keeps vLLM's own kernels"
-        # Prefetch offloading writes a layer's weight just before it is used.
-        offloads = self._config.offload_config.prefetch.offload_group_size > 0
-        return linears.swap(models, constant=not offloads)
+            line = "nothing was swapped: VLLM_BATCH_INVARIANT keeps vLLM's own kernels"
+        else:
+            device, timed = self._worker.device, self._options.timed
+            with set_current_vllm_config(self._config), torch.no_grad():
+                line = linears.swap(self._models(), self._config, device, timed=timed)
+            if device.type == "cuda":
+                torch.cuda.empty_cache()  # Before the memory for the KV cache is measured.
+        self._lines["linear"] = line
 
     def _warming_up(self) -> Iterator[None]:
-        if self._options.fp8_head:
+        if self._options.head_format:
             with torch.inference_mode():
                 self._check_heads()  # Before any graph is captured.
         yield
@@ -114,14 +121,14 @@ class WeightHooks:
         for label, trial in trials:
             try:
                 kl = trial.judge()
-            except fp8.Kept as reason:
+            except conversion.Kept as reason:
                 self._keep(label, str(reason))
                 continue
             original = "stays with the embedding" if trial.tied else "is freed"
             check = "its error is unchecked" if kl is None else f"KL {kl:.2g} on sample text"
-            self._lines[label] = f"fp8; {check}; the original {original}"
+            self._lines[label] = f"{trial.format}; {check}; the original {original}"
             if kl is None:
-                logger.warning("Thrud could not check the error of the fp8 %s", label)
+                logger.warning("Thrud could not check the error of the %s %s", trial.format, label)
 
     def _can_run_sample(self) -> bool:
         model, parallel = self._config.model_config, self._config.parallel_config
@@ -143,6 +150,10 @@ class WeightHooks:
     def _keep(self, label: str, reason: str) -> None:
         logger.warning("Thrud keeps the original %s: %s", label, reason)
         self._lines[label] = f"nothing was swapped: {reason}"
+
+    def _models(self) -> list[Any]:
+        runner = self._worker.model_runner
+        return [x for x in (runner.get_model(), runner.get_draft_model()) if x is not None]
 
     def _speculator(self) -> Any:
         return getattr(self._worker.model_runner, "speculator", None)

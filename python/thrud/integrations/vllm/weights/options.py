@@ -20,6 +20,7 @@ from thrud.integrations.vllm.settings import (
 )
 
 _FINGERPRINT = "thrud_draft_vocab_fingerprint"
+_ALWAYS = "always"
 _HEADLESS_METHODS = ("ngram", "ngram_gpu", "suffix", "extract_hidden_states")
 
 
@@ -32,18 +33,21 @@ class DraftVocab(NamedTuple):
 
 class Options(NamedTuple):
     linear: bool
-    fp8_head: bool
+    timed: bool  # Whether a layer is swapped only where it is measured to be faster.
+    head_format: str | None
     draft_vocab: DraftVocab | None  # None without a drafter, whatever was asked.
 
 
 def configure(config: VllmConfig) -> Options:
     """Safe to repeat: the front end calls it to fail early, and each worker to be sure."""
+    linear = _choice(config, LINEAR, ("1", _ALWAYS), synonyms=("true", "yes", "on"))
     options = Options(
-        linear=_is_on(config, LINEAR, ("1", "true", "yes", "on")),
-        fp8_head=_is_on(config, LM_HEAD, HEAD_FORMATS),
+        linear=linear is not None,
+        timed=linear != _ALWAYS,
+        head_format=_choice(config, LM_HEAD, HEAD_FORMATS),
         draft_vocab=_draft_vocab(config),
     )
-    if (options.fp8_head or options.draft_vocab) and config.weight_transfer_config is not None:
+    if (options.head_format or options.draft_vocab) and config.weight_transfer_config is not None:
         raise stale_copy("--weight-transfer-config")
     _record(config, options)
     return options
@@ -63,11 +67,13 @@ def stale_copy(feature: str) -> thrud.UnsupportedError:
     )
 
 
-def _is_on(config: VllmConfig, key: str, values: tuple[str, ...]) -> bool:
+def _choice(
+    config: VllmConfig, key: str, values: tuple[str, ...], synonyms: tuple[str, ...] = ()
+) -> str | None:
     value = weight_option(config, key)
-    if value is not None and value.casefold() not in values:
-        raise ValueError(f"{key.upper()} is {value!r}, but must be {values[0]} or 0")
-    return value is not None
+    if value is not None and value.casefold() not in (*values, *synonyms):
+        raise ValueError(f"{key.upper()} is {value!r}, but must be {', '.join(values)} or 0")
+    return value and value.casefold()
 
 
 def _draft_vocab(config: VllmConfig) -> DraftVocab | None:
@@ -80,7 +86,7 @@ def _draft_vocab(config: VllmConfig) -> DraftVocab | None:
     if speculation.method in _HEADLESS_METHODS:
         raise cannot_trim(speculation.method, "it has no lm_head")
     if getattr(speculation, "draft_lm_head_quantization", None):
-        reason = "draft_lm_head_quantization repacks its head (THRUD_LM_HEAD=fp8 does not)"
+        reason = "draft_lm_head_quantization repacks its head (THRUD_LM_HEAD does not)"
         raise cannot_trim(speculation.method, reason)
     file, model = DraftVocabFile(Path(path).expanduser().absolute()), config.model_config
     file.expect_model(model.model, model.served_model_name)

@@ -9,7 +9,7 @@ import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 import thrud
-from thrud.integrations.vllm.weights.linears import is_unquantized
+from thrud.integrations.vllm.weights.layouts import is_unquantized
 
 _ATTRIBUTE = "_thrud_kept_rows"
 _NVFP4_BLOCK = 16

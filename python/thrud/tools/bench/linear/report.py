@@ -12,7 +12,7 @@ KIND = "thrud bench linear"
 VERSION = 1
 
 _LARGE_BYTES = 32 << 20
-_COLUMNS = "{:<17} {:>4} {:>6} {:>9} {:>9} {:>9} {:>9} {:>8} {:>8}"
+_COLUMNS = "{:<26} {:>4} {:>6} {:>9} {:>9} {:>9} {:>9} {:>8} {:>8}"
 
 HEADER = (
     "Microseconds a call. `thrud` marks its weights constant, and `unmarked` does not.\n\n"
@@ -31,6 +31,23 @@ def line(each: Measurement) -> str:
 
 
 def summary(measurements: Sequence[Measurement]) -> Iterator[str]:
+    yield from _plain_summary(measurements)
+    for format in dict.fromkeys(each.case.partition(":")[2] for each in measurements):
+        cases = [each for each in measurements if each.case.endswith(f":{format}")]
+        groups = {
+            "to 16 rows": [each for each in cases if each.rows <= 16],
+            "beyond": [each for each in cases if each.rows > 16],
+        }
+        shares = [
+            f"{geometric_mean(each.read_us / each.thrud_us for each in group):.0%} {label}"
+            for label, group in groups.items()
+            if group
+        ]
+        if shares:
+            yield f"{format}: of a read, {' and '.join(shares)} (geometric means)"
+
+
+def _plain_summary(measurements: Sequence[Measurement]) -> Iterator[str]:
     """Of the cases with a single 16-bit weight."""
     plain = [each for each in measurements if each.case != KDA and ":" not in each.case]
     if not plain:

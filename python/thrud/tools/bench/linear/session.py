@@ -7,15 +7,22 @@ import torch
 from torch import Tensor
 
 import thrud
-from thrud.tools.common.linear_shapes import KDA_FIRST, KDA_SECOND, KDA_SPLIT, Shape, parse_shapes
+from thrud.tools.common.linear_shapes import (
+    FORMATS,
+    KDA_FIRST,
+    KDA_SECOND,
+    KDA_SPLIT,
+    Shape,
+    parse_shapes,
+)
 from thrud.tools.common.linear_workload import Bench, Workload, check_product, check_rows, read_call
 
 KDA = "kda"
 
-_GPU_CASES = ("kimi-k3", "qwen3-8b", KDA, "head")
-_CPU_CASES = ("smollm2", "4096x4096", "4096x12288", "32768x4096:fp8")
+_GPU_CASES = ("kimi-k3", "qwen3-8b", KDA, "head", *(f"qwen3.5-27b:{x}" for x in FORMATS))
+_CPU_CASES = ("smollm2", "4096x4096", "4096x12288", *(f"32768x4096:{x}" for x in FORMATS))
 _ROWS = (1, 2, 4, 8, 16)
-_HEAD_ROWS = (*_ROWS, 32, 64)
+_QUANTIZED_ROWS = (*_ROWS, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ def run(bench: Bench, cases: Sequence[str] = (), rows: Sequence[int] = ()) -> It
 
     def measurements() -> Iterator[Measurement]:
         for shape in shapes:
-            yield from _measure(bench, shape, rows or (_HEAD_ROWS if shape.fp8 else _ROWS))
+            yield from _measure(bench, shape, rows or (_QUANTIZED_ROWS if shape.format else _ROWS))
         if KDA in cases:
             yield from _measure_kda(bench, rows or _ROWS)
 
@@ -51,13 +58,13 @@ def _kernel(bench: Bench, shape: Shape, rows: int) -> str:
     plan = thrud.linear_plan(
         shape.n, shape.k, rows=rows, device=bench.device, dtype=bench.dtype, constant=True
     )
-    return "thrud" if shape.fp8 or plan.wins else "torch"
+    return "thrud" if shape.format or plan.wins else "torch"
 
 
 def _measure(bench: Bench, shape: Shape, counts: Sequence[int]) -> Iterator[Measurement]:
     work, time = Workload(bench, shape), bench.clock.time
     read_us = time(work.read_call())
-    size = shape.n * shape.k * (1 if shape.fp8 else 2)
+    size = work.weight_bytes
     for rows in counts:
         work.set_rows(rows)
         marked = time(work.thrud_call(constant=True))

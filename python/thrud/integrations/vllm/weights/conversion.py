@@ -1,4 +1,4 @@
-"""Converts a head to fp8, on trial until the model has run on text.
+"""Converts a head to 8 bits, on trial until the model has run on text.
 
 Random inputs cannot judge a head: the harm comes from the few huge channels of real hidden states.
 Those exist only once the KV cache does, so the original waits in host memory until then, and the
@@ -13,7 +13,7 @@ import torch
 import thrud
 from thrud.integrations.common import swaps
 from thrud.integrations.vllm.weights.head import HeadMethod, bypass, heads, processors, twin
-from thrud.integrations.vllm.weights.linears import is_unquantized
+from thrud.integrations.vllm.weights.layouts import is_unquantized
 
 _CHECKED_STATES = 32
 _SLICE_ELEMENTS = 2**23
@@ -24,9 +24,12 @@ class Kept(Exception):
 
 
 class Trial:
-    def __init__(self, head: Any, models: Sequence[Any], speculator: Any = None) -> None:
+    def __init__(
+        self, head: Any, format: str, models: Sequence[Any], speculator: Any = None
+    ) -> None:
         """`models` is the target, then its drafter if it has one."""
         self.head = head
+        self.format = format
         self._stock = head.quant_method
         users = [model for model in models if head in heads(model).values()]
         self._processor = next(iter(processors(users[0])), None)
@@ -42,7 +45,7 @@ class Trial:
             if reason := bypass(model, head, None if model is models[0] else speculator):
                 raise Kept(reason)
 
-        quantized = original if empty else thrud.quantize_weight(original)
+        quantized = original if empty else thrud.quantize_weight(original, format)
         self.method = HeadMethod(quantized, self._stock.rows if trimmed else None)
         self.tied = not trimmed and swaps.is_shared(head, models)
         self._original = original if self.tied else original.cpu()
@@ -57,16 +60,23 @@ class Trial:
         self.method.inputs = []
 
     def judge(self) -> float | None:
-        """The KL on the recorded states, if any. Restores the original if that is poor."""
+        """Fits the bias to any recorded states, and gives the KL on them.
+
+        Restores the original if that is poor.
+        """
         inputs, self.method.inputs = self.method.inputs, None
         if not inputs or self._processor is None:
             return None
         states = torch.cat(inputs)
+        stored = self.method.weight
+        if self.format in swaps.CORRECTED_HEAD_FORMATS and not isinstance(stored, torch.Tensor):
+            mean = states.float().mean(dim=0)
+            self.method.rounding_bias = swaps.rounding_bias(self._original, stored, mean)
         states = states[:: max(len(states) // _CHECKED_STATES, 1)][:_CHECKED_STATES]
         exact = twin(self.head, _Exact(self._original, self.method.rows))
         # The processor scales, caps and gathers the logits, so every rank reaches one verdict.
         kl = swaps.mean_kl(*(self._processor(x, states, x.bias) for x in (exact, self.head)))
-        if reason := swaps.poor_head(kl):
+        if reason := swaps.poor_head(self.format, kl):
             self._restore(states.device)
             raise Kept(reason)
         return kl
