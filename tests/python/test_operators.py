@@ -19,6 +19,7 @@ def every_call(device):
     """A function of one tensor that uses every operator, and that function's input."""
     batch = Batch("fp6", device, [20, 30], heads=(4, 2))
     cache, table, lengths, slots = batch.cache, batch.table, batch.seq_lens, batch.slots[-2:]
+    spans = torch.tensor([[1, 28, 0, 2]], dtype=torch.int32, device=device)
     width = batch.q[0].numel()
     weight, second, bias = rows(width, width, device), rows(8, 8, device), rows(1, width, device)[0]
 
@@ -27,10 +28,12 @@ def every_call(device):
         k = thrud.linear(x, thrud.quantize_weight(weight)).view(batch.q.shape)[:, :2]
         cache.append(k, -k, slots)
         stored = cache.read(slots)
+        expanded = torch.empty_like(k), torch.empty_like(k)
+        cache.expand(table, spans, *expanded)
         before = thrud.attention(q, cache, table, lengths, return_lse=True, scale=0.001)
         after = thrud.attention(q, cache, table, lengths, k=-k, v=k, slots=slots, return_lse=True)
         chained = thrud.linear_overlapped(x, weight, second, split=8)
-        return *stored, *thrud.merge(*before, *after), *chained
+        return *stored, *expanded, *thrud.merge(*before, *after), *chained
 
     return function, rows(2, width, device)
 

@@ -22,7 +22,7 @@ from thrud.integrations.vllm.settings import BACKEND_NAME, PACKED_DTYPES, STANDA
 
 class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
     """The kernels plan on the device from vLLM's own tensors, so there is nothing to build, and
-    a captured step is right for any batch."""
+    a captured step is right for any batch. Only the dense route plans on the host."""
 
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = switch("THRUD_FUSED_DRAFT", default=True)
@@ -51,6 +51,8 @@ class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
             max_q_len=int(batch.max_query_len),
             causal=causal[:requests] if isinstance(causal, torch.Tensor) else bool(causal),
             slot_mapping=batch.slot_mapping,
+            host_q_starts=batch.query_start_loc_cpu,
+            host_seq_lens=batch.seq_lens_cpu_upper_bound,
         )
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:

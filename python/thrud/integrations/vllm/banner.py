@@ -22,6 +22,7 @@ class Facts(NamedTuple):
     fallen_back: Sequence[Any]
     calibration: str | None
     plans: Comparison | None
+    routes: Sequence[str]
 
 
 def show(worker: Any, facts: Facts) -> None:
@@ -40,7 +41,7 @@ def log(worker: Any, rows: Callable[[], Iterable[tuple[str, str]]], *, rank: int
 
 
 def _rows(worker: Any, facts: Facts) -> Iterator[tuple[str, str]]:
-    served, fallen_back, calibration, plans = facts
+    served, fallen_back, calibration, plans, routes = facts
     device = worker.device
     if config := os.environ.get("THRUD_CONFIG"):
         yield "config", config
@@ -49,6 +50,7 @@ def _rows(worker: Any, facts: Facts) -> Iterator[tuple[str, str]]:
         formats = Counter(layer.impl.cache.format for layer in served)
         typical = next(x for x in served if x.impl.cache.format == formats.most_common(1)[0][0])
         yield "kernel", _kernel(typical, device)
+        yield from (("prefill", route) for route in routes)
         yield "format", ", ".join(f"{name} in {_layers(n)}" for name, n in formats.items())
         yield "cache", _capacity(worker, plans)
         if plans and worker.vllm_config.cache_config.enable_prefix_caching:

@@ -8,6 +8,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import thrud
 from thrud._files.calibration_file import Source, open_file
+from thrud.integrations.common.prefill import parse_mode
 from thrud.integrations.vllm import pages
 from thrud.integrations.vllm.connectors import sharing_connectors
 from thrud.integrations.vllm.settings import (
@@ -15,6 +16,7 @@ from thrud.integrations.vllm.settings import (
     CALIBRATION_FILE,
     FALLBACK_BACKEND,
     PACKED_DTYPES,
+    PREFILL,
     fits_calibration,
     is_thrud,
     option,
@@ -31,6 +33,7 @@ def configure(config: VllmConfig) -> None:
     for reason in _refusals(config):
         raise thrud.UnsupportedError(reason)
     fallback_backend(config)
+    parse_mode(option(config, PREFILL))
     calibration_file(config)
 
 
@@ -66,7 +69,7 @@ def _name_backends(config: VllmConfig) -> None:
 
 def _record_options(config: VllmConfig) -> None:
     """The configuration reaches workers on other machines, and the environment may not."""
-    chosen = {key: option(config, key) for key in (CALIBRATION_FILE, FALLBACK_BACKEND)}
+    chosen = {key: option(config, key) for key in (CALIBRATION_FILE, FALLBACK_BACKEND, PREFILL)}
     if isinstance(config.additional_config, dict):
         config.additional_config = config.additional_config | {k: v for k, v in chosen.items() if v}
 

@@ -1,6 +1,6 @@
 """One attention layer at run time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import thrud
+from thrud.integrations.common.prefill import Plan, Route
 from thrud.integrations.common.recorder import Recorder
 
 
@@ -22,6 +23,23 @@ class Step:
     max_q_len: int
     causal: bool | Tensor
     slot_mapping: Tensor  # For KV connectors, which look for it by this name.
+    host_q_starts: Tensor
+    host_seq_lens: Tensor | None  # Exact for prompts, and otherwise a bound.
+    _plans: dict[Route, Plan | None] = field(default_factory=dict)
+
+    def plan(self, route: Route) -> Plan | None:
+        """Made by the first layer to ask. None leaves the step to Thrud's kernel."""
+        # A graph must serve other lengths than these.
+        capturing = self.seq_lens.is_cuda and torch.cuda.is_current_stream_capturing()
+        if capturing or self.causal is not True or self.host_seq_lens is None:
+            return None
+        if route not in self._plans:
+            requests = len(self.seq_lens)
+            rows = self.host_q_starts[: requests + 1].diff().tolist()
+            lengths = self.host_seq_lens[:requests].tolist()
+            tensors = self.page_table, self.seq_lens, self.q_starts
+            self._plans[route] = route.plan(rows, lengths, *tensors)
+        return self._plans[route]
 
 
 class LayerCache:
@@ -63,14 +81,19 @@ class LayerCache:
         if self.format == "fp8":
             memory = memory.view(torch.float8_e4m3fn)
             scales = {"k_scale": self.layer._k_scale.data, "v_scale": self.layer._v_scale.data}
-        k, v = memory.transpose(1, 2).chunk(2, dim=-1)
-        return thrud.PagedCache.wrap(k, v, **scales)
+        return thrud.PagedCache.wrap(*keys_and_values(memory), **scales)
+
+
+def keys_and_values(memory: Tensor) -> tuple[Tensor, ...]:
+    """A standard cache's two sides, each [pages, tokens, heads, head_dim]."""
+    return memory.transpose(1, 2).chunk(2, dim=-1)
 
 
 class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
     # The worker's hooks provide these once the model is loaded.
     cache: LayerCache
     workspace: Tensor
+    route: Route | None = None  # For long chunks, if a dense kernel is faster.
 
     def __init__(
         self,
@@ -98,11 +121,11 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
         self.softcap = logits_soft_cap
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._model_sinks = sinks
-        self._sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
+        self.sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        if self._sinks is not None and self._model_sinks is not None:
-            self._sinks.copy_(self._model_sinks.data)  # In place: graphs outlive a weight reload.
+        if self.sinks is not None and self._model_sinks is not None:
+            self.sinks.copy_(self._model_sinks.data)  # In place: graphs outlive a weight reload.
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -124,10 +147,15 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        step = attn_metadata
+        step, route = attn_metadata, self.route
         if step is None:  # vLLM is measuring memory, and has no cache yet.
+            if route:  # It counts the peak, so it then leaves room for the route's.
+                query.new_empty(route.most_bytes, dtype=torch.uint8)
             return output.zero_()
         if self.cache.recorder is None:
+            if route and step.max_q_len >= route.min_rows and (plan := step.plan(route)):
+                self.attend_by(route, plan, query, kv_cache, output)
+                return output
             context = self.cache.view(kv_cache), step.page_table, step.seq_lens
         else:
             context = self.cache.recorder.context_for(query, step.q_starts, step.page_table)
@@ -140,12 +168,17 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
             causal=step.causal,
             window=self.window,
             softcap=self.softcap,
-            sinks=self._sinks,
+            sinks=self.sinks,
             batch_invariant=self.batch_invariant,
             out=output,
             workspace=None if self.cache.recorder else self.workspace,
         )
         return output
+
+    def attend_by(self, route: Route, plan: Plan, q: Tensor, memory: Tensor, out: Tensor) -> None:
+        cache = self.cache.view(memory)
+        pages = keys_and_values(memory) if route.kernel.reads_pages else None
+        route.attend(plan, q, cache, out, sinks=self.sinks, workspace=self.workspace, pages=pages)
 
 
 def unsupported_option(

@@ -11,6 +11,7 @@ BACKEND_NAME = "THRUD"
 # Each is a key of --additional-config and, in upper case, an environment variable.
 CALIBRATION_FILE = "thrud_calibration"
 FALLBACK_BACKEND = "thrud_fallback"
+PREFILL = "thrud_prefill"
 LINEAR = "thrud_linear"
 LM_HEAD = "thrud_lm_head"
 DRAFT_VOCAB = "thrud_draft_vocab"

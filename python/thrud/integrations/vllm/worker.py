@@ -13,7 +13,15 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import max_decode_query_len
 
 import thrud
-from thrud.integrations.vllm import banner, calibration, capacity, connectors, refit, selection
+from thrud.integrations.vllm import (
+    banner,
+    calibration,
+    capacity,
+    connectors,
+    prefill,
+    refit,
+    selection,
+)
 from thrud.integrations.vllm.configuration import calibration_file, configure
 from thrud.integrations.vllm.layer import LayerCache, ThrudImpl
 from thrud.integrations.vllm.settings import (
@@ -34,6 +42,7 @@ class WorkerHooks:
         self._fallen_back: list[Any] = []
         self._caches: list[LayerCache] = []
         self._calibration_source: str | None = None
+        self._routes: list[str] = []
 
     def install(self) -> None:
         configure(self._config)
@@ -45,6 +54,7 @@ class WorkerHooks:
         selection.install()
         self._wrap("load_model", self._loading)
         self._wrap("determine_available_memory", self._releasing)
+        self._wrap("determine_available_memory", self._choosing_routes)
         self._wrap("compile_or_warm_up_model", self._warming_up)
         self._wrap("extend_kv_cache", self._extending)
         self._wrap("shutdown", self._releasing)
@@ -80,6 +90,11 @@ class WorkerHooks:
         with set_current_vllm_config(self._config):  # A page's size depends on the other layers.
             yield
 
+    def _choosing_routes(self) -> Iterator[None]:
+        # Now the block size is known, and the memory that the routes need is yet to be measured.
+        self._routes = prefill.choose_routes(self._config, self._served, self._worker.device)
+        yield
+
     def _releasing(self) -> Iterator[None]:
         yield
         for cache in self._caches:
@@ -94,6 +109,7 @@ class WorkerHooks:
             for cache in self._caches:
                 cache.release()
                 cache.view(cache.layer.kv_cache)
+            prefill.warm_up(self._served)
         yield
         if fits_calibration(self._config):  # Only now have the weight swaps finished.
             self._fitted_weights = self._sample_weights()
@@ -106,7 +122,9 @@ class WorkerHooks:
 
     def _show_banner(self) -> None:
         plans = self._compare_plans() if self._worker.rank == 0 else None
-        facts = banner.Facts(self._served, self._fallen_back, self._calibration_source, plans)
+        facts = banner.Facts(
+            self._served, self._fallen_back, self._calibration_source, plans, self._routes
+        )
         banner.show(self._worker, facts)
 
     def _compare_plans(self) -> capacity.Comparison | None:

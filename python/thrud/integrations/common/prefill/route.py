@@ -1,6 +1,6 @@
 """Attention for a step whose long chunks go to a dense kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, groupby
 from typing import NamedTuple
@@ -10,7 +10,13 @@ from torch import Tensor
 
 import thrud
 from thrud.integrations.common.prefill.kernel import DenseKernel, LayerShape, Sequences
-from thrud.integrations.common.prefill.slabs import Limits, Prompt, Slab, cut_into_slabs
+from thrud.integrations.common.prefill.slabs import (
+    MOST_PROMPTS,
+    Limits,
+    Prompt,
+    Slab,
+    cut_into_slabs,
+)
 
 # The route's memory, which is 256 MiB in all.
 _SLAB_BYTES = 160 << 20
@@ -98,8 +104,7 @@ class Route:
             return None
 
         plan = Plan(page_table, end_row=starts[-1])
-        for long, neighbours in groupby(requests, self._is_long):
-            run = list(neighbours)
+        for long, run in self._runs(requests):
             first, end = run[0].request, run[-1].request + 1
             rows = slice(starts[first], starts[end])
             if rows.start == rows.stop or (long and not self.kernel.reads_pages):
@@ -218,6 +223,13 @@ class Route:
 
     def _is_long(self, request: Prompt) -> bool:
         return self.min_rows <= request.rows <= request.length
+
+    def _runs(self, requests: list[Prompt]) -> Iterator[tuple[bool, list[Prompt]]]:
+        """Neighbours that can share a call, and whether they are long."""
+        for long, neighbours in groupby(requests, self._is_long):
+            run = list(neighbours)
+            most = MOST_PROMPTS if long else len(run)
+            yield from ((long, run[first : first + most]) for first in range(0, len(run), most))
 
     def _add_slabs(self, plan: Plan, slabs: list[Slab]) -> None:
         tables: list[list[int]] = []

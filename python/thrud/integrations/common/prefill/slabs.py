@@ -17,8 +17,8 @@ from typing import NamedTuple
 # That does not hide a neighbour's NaN, so prompts are kept apart by zeros: the widest such tile.
 GAP_TOKENS = 256
 
-# Past 256 sequences, gaps included, FlashAttention-4 would compile another kernel.
-_MOST_PROMPTS = 128
+# Of one call. Past 256 sequences, gaps included, FlashAttention-4 would compile another kernel.
+MOST_PROMPTS = 128
 
 
 class Limits(NamedTuple):
@@ -55,7 +55,7 @@ class Slab:
         return (
             self.causal
             and self.end_row == prompt.first_row
-            and len(self.spans) < _MOST_PROMPTS
+            and len(self.spans) < MOST_PROMPTS
             and sum(self.row_counts) + prompt.rows <= limits.rows
             and sum(self.key_counts) + GAP_TOKENS + tokens <= limits.slab_tokens
         )
