@@ -26,7 +26,7 @@ _LARGEST_DIFFERENCE = 0.02  # Relative L2, for each request. Rounding alone give
 _TIMED = {"cuda": (16384, (2048, 1024, 512, 256, 128)), "cpu": (1024, (512, 256))}
 
 # A smaller gain may be noise, and the choice would then change from one start to the next.
-_LEAST_SPEEDUP = 1.05
+_LEAST_SPEEDUP = {"cuda": 1.02, "cpu": 1.2}
 
 
 class Choice(NamedTuple):
@@ -130,12 +130,12 @@ def _set_thresholds(route: Route, max_length: int, max_rows: int) -> float:
         raise _PassedOverError(f"was not timed, since no chunk has over {most_rows} tokens")
     sample = Sample(shape, [context], most_rows)
     own, dense = _own_and_dense_seconds(sample, route, most_rows)
-    if own < dense * _LEAST_SPEEDUP:
+    if own < dense * _LEAST_SPEEDUP[device.type]:
         raise _PassedOverError(f"has {own / dense:.2f} times Thrud's speed")
     route.min_rows = most_rows
     for rows in (x for x in chunks if fewest_rows <= x < most_rows):
         own_short, dense_short = _own_and_dense_seconds(sample, route, rows)
-        if own_short < dense_short * _LEAST_SPEEDUP:
+        if own_short < dense_short * _LEAST_SPEEDUP[device.type]:
             break
         route.min_rows = rows
 
