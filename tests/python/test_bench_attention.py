@@ -95,6 +95,23 @@ def test_every_setting_of_sdpa_gives_the_right_result(batch):
     assert [type(time) for time in sdpa.tried.values()] == [float] * 4
 
 
+def test_on_the_cpu_thrud_and_its_peer_take_turns(monkeypatch):
+    order = []
+
+    def noting(name, function):
+        return lambda *arguments, **options: (order.append(name), function(*arguments, **options))[
+            1
+        ]
+
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", noting("peer", sdpa))
+    monkeypatch.setattr(thrud, "attention", noting("thrud", thrud.attention))
+    results = run(["grid"], small(peers=True, batches=[Batch.parse("2x100")]))
+    assert order[-6:] == ["thrud", "peer"] * 3
+    (own,) = (row for row in results.measurements if row.kernel == "thrud")
+    assert report.Times(results, "grid").speedup(own.case, "fp6") == own.peer_us / own.us
+
+
 @pytest.mark.parametrize("fault", [{"causal": False}, {"k": None, "v": None, "slots": None}])
 def test_a_wrong_result_is_not_timed(monkeypatch, fault):
     right = thrud.attention

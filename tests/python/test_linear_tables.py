@@ -183,6 +183,14 @@ def test_tuning_adds_to_a_table_that_later_calls_find(device, command):
     assert thrud.linear_plan(24, 16, rows=3, device=device).measured
 
 
+def test_tuning_reports_in_json(command):
+    report = json.loads(command("tune --shapes 24x16 --rows 4 --device cpu --json")[1])
+    found = report["measurements"][0]
+    assert Path(report["table"]).is_file()
+    assert (found["n"], found["k"], found["rows"]) == (24, 16, 4)
+    assert found["thrud_wins"] == plan(4).wins
+
+
 def test_tuning_keeps_whichever_is_faster():
     class ScriptedClock:
         times = iter([1, 2, 2, 1, 2, 3, 2, 1, 2, 1])  # Thrud's and then PyTorch's.
@@ -240,7 +248,7 @@ def test_a_wrong_result_is_never_timed():
         ("tune --shapes 8x8 --rows 5000", "1 to 4096"),
         ("bench linear --shapes large", "not like 4096x4096"),
         ("bench linear --dtype fp32", "not bf16 or fp16"),
-        ("bench linear --device gpu0", "not like cpu"),
+        ("bench linear --device gpu0", "not cpu, cuda"),
     ],
 )
 def test_bad_options_are_named(line, reason, command):

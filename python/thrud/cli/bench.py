@@ -15,8 +15,6 @@ from thrud.tools.bench.attention.report import failures, heading, tables
 from thrud.tools.bench.attention.results import KIND
 from thrud.tools.common.results import check_destination
 
-_items, _list_option, _numbers = items, list_option, numbers  # For cli/linear.py.
-
 
 def attention(
     suites: Annotated[

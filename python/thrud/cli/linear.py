@@ -5,17 +5,18 @@ from typing import Annotated
 
 import typer
 
-from thrud.cli.bench import _items, _list_option, _numbers
 from thrud.cli.choices import DEVICE
+from thrud.cli.lists import items, list_option, numbers
 from thrud.tools.common.linear_shapes import FORMATS, NAMED, parse_shapes
 from thrud.tools.common.locate import check_model_exists
+from thrud.tools.common.results import Run, check_destination, to_json
 
 _SHAPES = (
     f"N x K, or any of {', '.join(NAMED)}. For a quantised weight add a colon and one of "
     f"{', '.join(FORMATS)}"
 )
 
-Rows = Annotated[list[str] | None, _list_option("--rows", "1,16,...", "Rows of x.")]
+Rows = Annotated[list[str] | None, list_option("--rows", "1,16,...", "Rows of x.")]
 Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
 Device = Annotated[str | None, typer.Option(help=DEVICE)]
 Threads = Annotated[int | None, typer.Option(help="On the CPU, for Thrud and PyTorch.")]
@@ -23,7 +24,7 @@ Threads = Annotated[int | None, typer.Option(help="On the CPU, for Thrud and PyT
 
 def linear(
     shapes: Annotated[
-        list[str] | None, _list_option("--shapes", "4096x4096,...", f"{_SHAPES}. Or kda.")
+        list[str] | None, list_option("--shapes", "4096x4096,...", f"{_SHAPES}. Or kda.")
     ] = None,
     rows: Rows = None,
     dtype: Dtype = "bf16",
@@ -35,24 +36,20 @@ def linear(
 
     Example: thrud bench linear --shapes 4096x4096 --rows 1,8
     """
-    from thrud._files.outputs import check_output, json_kind, write_output
     from thrud.tools.bench.linear import report, session
     from thrud.tools.common.linear_workload import Bench
     from thrud.tools.common.machine import describe_machine
 
-    if json:
-        check_output(json, json_kind("thrud bench linear"))
+    check_destination(json, report.KIND)
     bench = Bench(device, dtype, threads)
-    measurements = session.run(bench, _items(shapes), _numbers("--rows", rows))
+    measurements = session.run(bench, items(shapes), numbers("--rows", rows))
     machine, done = describe_machine(bench.device), []
     print(f"{machine['hardware']}, {dtype}. {report.HEADER}")
     for measurement in measurements:
         print(report.line(measurement), flush=True)
         done.append(measurement)
         if json:
-            write_output(
-                json, report.to_json(machine, dtype, done), json_kind("thrud bench linear")
-            )
+            Run(report.KIND, machine, done, {"dtype": dtype}).save(json)
     print("", *report.summary(done), sep="\n")
 
 
@@ -61,7 +58,7 @@ def tune(
         str | None, typer.Argument(help="A folder or a Hugging Face name. Only its config is read.")
     ] = None,
     shapes: Annotated[
-        list[str] | None, _list_option("--shapes", "4096x4096,...", f"{_SHAPES}.")
+        list[str] | None, list_option("--shapes", "4096x4096,...", f"{_SHAPES}.")
     ] = None,
     tensor_parallel: Annotated[
         int, typer.Option("--tensor-parallel-size", "--tp", min=1, help="The model's GPUs.")
@@ -73,12 +70,13 @@ def tune(
     output: Annotated[
         Path | None, typer.Option(help="The table to add to. By default, one that later runs find.")
     ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the timings as JSON.")] = False,
 ) -> None:
     """Measure the fastest linear kernel for a model's shapes on this device, and save the table.
 
     Example: thrud tune HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    wanted, counts = parse_shapes(_items(shapes)), _numbers("--rows", rows)
+    wanted, counts = parse_shapes(items(shapes)), numbers("--rows", rows)
     if model is None and not wanted:
         raise ValueError("give a model, or --shapes such as 4096x4096")
     if model is None and tensor_parallel != 1:
@@ -94,7 +92,15 @@ def tune(
 
     bench = Bench(device, dtype, threads)
     path = tuning.table_path(bench, output)
-    for key, plan, ours, theirs in tuning.tune(bench, wanted, path, counts or tuning.ROWS):
+    findings = tuning.tune(bench, wanted, path, counts or tuning.ROWS)
+    if as_json:
+        timings = [
+            key._asdict() | {"thrud_us": ours, "torch_us": theirs, "thrud_wins": plan.wins}
+            for key, plan, ours, theirs in findings
+        ]
+        print(to_json("thrud tune report", {"table": str(path), "measurements": timings}))
+        return
+    for key, plan, ours, theirs in findings:
         case = f"{key.n}x{key.k} {key.format}, M = {key.rows}{', residual' if key.residual else ''}"
         times = f"thrud {ours:9.2f} us, torch {theirs:9.2f} us"
         print(f"{case:<38} {times}: {'thrud' if plan.wins else 'torch'}", flush=True)

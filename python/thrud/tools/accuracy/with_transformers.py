@@ -34,7 +34,8 @@ from thrud.tools.accuracy.report import (
     with_head,
 )
 from thrud.tools.accuracy.tally import Tally
-from thrud.tools.common.checkpoint import choose_device, load_config, load_model, load_tokenizer
+from thrud.tools.common.checkpoint import load_config, load_model, load_tokenizer
+from thrud.tools.common.devices import choose_device
 
 CHUNK_TOKENS = 256
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import transformers
 
-from thrud.tools.common.devices import choose_device as choose_device
 from thrud.tools.common.locate import first_line
 
 _SAFE: dict[str, Any] = {"trust_remote_code": False}

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -22,13 +22,20 @@ class WallClock:
     _ENOUGH_SECONDS = 1.0
 
     def time(self, call: Call, rough: bool = False) -> float:
+        return self.time_in_turn([call], rough)[0]
+
+    def time_in_turn(self, calls: Sequence[Call], rough: bool = False) -> list[float]:
+        """Alternates the calls, so that other work on the machine slows them all alike."""
         least, most = (1, 4) if rough else (3, 4 * CALLS)
-        times: list[float] = []
-        while len(times) < least or (len(times) < most and sum(times) < self._ENOUGH_SECONDS):
-            start = time.perf_counter()
-            call(len(times) + 1)  # The check has just read copy 0.
-            times.append(time.perf_counter() - start)
-        return (min(times) if rough else statistics.median(times)) * 1e6
+        times: list[list[float]] = [[] for _ in calls]
+        for turn in range(most):
+            if turn >= least and sum(map(sum, times)) >= self._ENOUGH_SECONDS * len(calls):
+                break
+            for call, own in zip(calls, times, strict=True):
+                start = time.perf_counter()
+                call(turn + 1)  # The check has just read copy 0.
+                own.append(time.perf_counter() - start)
+        return [(min(own) if rough else statistics.median(own)) * 1e6 for own in times]
 
 
 class HostClock:

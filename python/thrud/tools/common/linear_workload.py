@@ -12,6 +12,7 @@ from thrud._core.linear import run_linear
 from thrud._core.linear_table import LinearPlan
 from thrud._core.weights import Weight, operands
 from thrud.tools.common.clocks import CALLS, Call, Clock, GraphClock, WallClock
+from thrud.tools.common.devices import choose_device, set_threads
 from thrud.tools.common.linear_shapes import Shape
 from thrud.tools.common.weight_formats import cloned, sample_weight
 
@@ -29,15 +30,9 @@ class Bench:
         if dtype.lower() not in DTYPES:
             raise ValueError(f"dtype {dtype!r} is not bf16 or fp16")
         if threads is not None:
-            if not 1 <= threads <= 1024:
-                raise ValueError(f"threads is {threads} but must be 1 to 1024")
-            torch.set_num_threads(threads)
-        try:
-            wanted = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        except RuntimeError:
-            raise ValueError(f"device {device!r} is not like cpu, cuda or cuda:1") from None
+            set_threads(threads)
         self.dtype = DTYPES[dtype.lower()]
-        self.device = thrud.check_device(wanted)
+        self.device = choose_device(device, insist_on_gpu=True)
         self.gpu = self.device.type == "cuda"
         if self.gpu:
             torch.cuda.set_device(self.device)

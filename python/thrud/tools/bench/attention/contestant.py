@@ -1,6 +1,6 @@
 """Thrud's side of the benchmark: its caches, its public call and its plain read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -70,10 +70,31 @@ class Caches:
         for count in counts:
             steps.append(self._arguments(case, variant, slice(first, first := first + count)))
         caches, attention = self._caches, thrud.attention
-        return lambda index: [
-            attention(q, caches[index % len(caches)], table, lengths, **options)
-            for q, table, lengths, options in steps
-        ]
+
+        def attend(index: int) -> list[Tensor]:
+            cache = caches[index % len(caches)]
+            return [
+                attention(q, cache, table, lengths, **more) for q, table, lengths, more in steps
+            ]
+
+        if not variant.behind:
+            return attend
+        before = self._small_kernel(variant.behind, steps[0][0])
+
+        def attend_behind(index: int) -> list[Tensor]:
+            before()
+            return attend(index)
+
+        return attend_behind
+
+    def _small_kernel(self, kind: str, q: Tensor) -> Callable[[], object]:
+        """Calls of Thrud back to back overlap by PDL, which an engine's kernels may not allow."""
+        if kind == "ordinary":
+            return lambda: q.mul_(1)  # It writes q, as an engine's RoPE does.
+        # Thrud's own append is a small kernel that lets its successor start early.
+        cache = thrud.PagedCache(1, 16, 1, 64, format="fp8", device=q.device)
+        row, slot = q.new_zeros(1, 1, 64), q.new_zeros(1, dtype=torch.int64)
+        return lambda: cache.append(row, row, slot)
 
     def _arguments(
         self, case: Case, variant: Variant, requests: slice

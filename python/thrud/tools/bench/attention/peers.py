@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from thrud.tools.bench.attention.cases import Case
-from thrud.tools.bench.attention.problem import Attend, Problem, hidden_tokens, split_parts
+from thrud.tools.bench.attention.problem import Arena, Attend, Problem, hidden_tokens, split_parts
 from thrud.tools.common.paging import Paging, ints
 
 # A setting's name, and what prepares it. Only the one last prepared may be called.
@@ -30,7 +30,8 @@ _PAGE = 128  # The largest that XQA takes. All are given head-major pages of thi
 class PeerCaches:
     """Copies of one problem as an engine keeps it for these kernels. Filled when first needed."""
 
-    def __init__(self, problem: Problem, format: str) -> None:
+    def __init__(self, problem: Problem, format: str, arena: Arena) -> None:
+        self.arena = arena
         self.problem, self.format, self.device = problem, format, problem.device
         self.k, self.v = problem.stored(format)
         self.dtype = self.k.dtype
@@ -41,7 +42,7 @@ class PeerCaches:
         """K and V of each, viewed as [pages, page, kv_heads, head_dim]."""
         _, kv_heads, head_dim = self.k.shape
         shape = 2, len(self.paging.order), kv_heads, _PAGE, head_dim
-        memory = self.problem.arena.copies(math.prod(shape) * self.dtype.itemsize)
+        memory = self.arena.copies(math.prod(shape) * self.dtype.itemsize)
         pages = memory.view(self.dtype).view(-1, *shape).transpose(3, 4)
         memory[0] = 0
         place = self.paging.slots // _PAGE, self.paging.slots % _PAGE
@@ -242,7 +243,7 @@ def _sdpa(caches: PeerCaches, case: Case) -> Settings:
         return lambda k, v: sdpa(given, k, v, **options).reshape(q.shape).transpose(1, 2)
 
     def prepare(dtype: torch.dtype, heads_as_rows: bool) -> Attend:
-        memory = problem.arena.copies(2 * caches.k.numel() * dtype.itemsize).view(dtype)
+        memory = caches.arena.copies(2 * caches.k.numel() * dtype.itemsize).view(dtype)
         parts, at = [], 0
         for part, q, k, v in split_parts(case, problem.q(case).to(dtype), caches.k, caches.v):
             k, v = k.transpose(1, 2), v.transpose(1, 2)

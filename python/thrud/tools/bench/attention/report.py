@@ -44,8 +44,8 @@ class Times:
         return min(peers, key=lambda row: row.us or 0, default=None)
 
     def speedup(self, case: Case, format: str) -> float | None:
-        peer = self.best_peer(case, format)
-        return _ratio(peer.us if peer else None, self.us(case, format))
+        own, peer = self._rows[case, format].get(THRUD.name), self.best_peer(case, format)
+        return _ratio(own.peer_us or peer.us, own.us) if own and peer else None
 
     def share_of_read(self, case: Case, format: str) -> float | None:
         return _ratio(self.us(case, format, PLAIN_READ), self.us(case, format))
@@ -112,8 +112,10 @@ def _metrics(times: Times, suite: str) -> Iterator[_Metric]:
         yield _Metric("invariant / default", partial(ratio, other, THRUD.name), "{:.2f}x")
     elif suite == "mixed":
         yield _Metric("together / apart", partial(ratio, THRUD.name, other), "{:.2f}x")
-    elif suite == "append":
-        yield _Metric("append adds", partial(added, other), "{:+.1f}", average=mean)
+    elif suite in ("append", "behind"):
+        for variant in times.suite.variants[1:]:
+            name = variant.name.removeprefix("thrud, ").removeprefix("with ")
+            yield _Metric(f"{name} adds", partial(added, variant.name), "{:+.1f}", average=mean)
 
 
 def _case_table(times: Times, suite: str, metrics: list[_Metric]) -> Table:

@@ -27,6 +27,7 @@ class Measurement:
     setting: str = ""
     tried: dict[str, float | str] = field(default_factory=dict)  # A rough time, or why not.
     failure: str = ""
+    peer_us: float | None = None  # On the CPU: the peer's time, in turns with this call.
 
 
 @dataclass
@@ -80,6 +81,7 @@ def _measurement_from_json(row: dict[str, Any]) -> Measurement:
         raise ValueError("a size does not fit 64 bits")
     if measurement.suite not in SUITES:
         raise ValueError(f"suite {measurement.suite!r} is not known")
-    if measurement.us is not None and not 1e-6 < measurement.us < 1e15:
-        raise ValueError(f"a time is {measurement.us}")
+    for us in measurement.us, measurement.peer_us:
+        if us is not None and not 1e-6 < us < 1e15:
+            raise ValueError(f"a time is {us}")
     return measurement

@@ -4,6 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -11,7 +12,7 @@ import thrud
 from thrud._core.arguments import forced_platform
 from thrud.tools.bench.attention.cases import Case
 from thrud.tools.bench.attention.contestant import Caches, bytes_read, read_call
-from thrud.tools.bench.attention.peers import PEERS, PeerCaches, installed_peers
+from thrud.tools.bench.attention.peers import PEERS, PeerCaches, Settings, installed_peers
 from thrud.tools.bench.attention.problem import Arena, Attend, Problem
 from thrud.tools.bench.attention.results import PLAIN_READ, Measurement, Results
 from thrud.tools.bench.attention.suites import SHORT_CASE, SUITES, Options, Variant
@@ -22,6 +23,8 @@ from thrud.tools.common.machine import describe_machine
 
 _TOLERANCE = 0.01
 _FINALISTS = 2  # A peer's best settings by rough time, which are then timed as Thrud is.
+
+_Rivals = dict[Case, Callable[[], Attend]]  # What prepares the CPU's peer, at its best setting.
 
 
 class _DeviceLostError(Exception):
@@ -38,6 +41,8 @@ class Session:
         plans = {suite: self._plan(suite) for suite in suites}  # Refuses bad options at once.
         with self._configured():
             self._arena = Arena(self._device)
+            # On the CPU, Thrud and its peer take turns, so both caches are in memory at once.
+            self._peer_arena = self._arena if self._gpu else Arena(self._device)
             self._clock: Clock = GraphClock() if self._gpu else WallClock()
             shared = {
                 n: getattr(self._options, n) for n in ("batch_invariant", "append", "platform")
@@ -96,13 +101,17 @@ class Session:
         formats = list(dict.fromkeys(self._options.formats))
         with self._reporting(Measurement(suite, case, "", "set-up") for case in cases):
             problem = Problem(cases[0], self._device, self._arena)
+            peer_formats = dict.fromkeys(SUITES[suite].peer_format(f, self._gpu) for f in formats)
+            rivals = {} if self._gpu else self._measure_peers(suite, cases, peer_formats, problem)
             for format in formats:
                 with self._reporting(Measurement(suite, case, format, "thrud") for case in cases):
-                    self._measure_thrud(suite, cases, format, problem)
-            for format in dict.fromkeys(SUITES[suite].peer_format(f, self._gpu) for f in formats):
-                self._measure_peers(suite, cases, format, problem)
+                    self._measure_thrud(suite, cases, format, problem, rivals)
+            if self._gpu:  # Last, because a peer's fault may leave the GPU unusable.
+                self._measure_peers(suite, cases, peer_formats, problem)
 
-    def _measure_thrud(self, suite: str, cases: list[Case], format: str, problem: Problem) -> None:
+    def _measure_thrud(
+        self, suite: str, cases: list[Case], format: str, problem: Problem, rivals: _Rivals
+    ) -> None:
         caches = Caches(problem, cases, format)
         clock = HostClock(self._gpu) if SUITES[suite].host_time else self._clock
         reads: dict[int, float] = {}
@@ -114,7 +123,10 @@ class Session:
                     row.setting = caches.kernel_name(case, variant)
                     attend = caches.attend(case, variant)
                     row.error = _checked(problem, row, attend, _TOLERANCE)
-                    row.us = clock.time(attend)
+                    if case in rivals:
+                        row.us, row.peer_us = WallClock().time_in_turn([attend, rivals[case]()])
+                    else:
+                        row.us = clock.time(attend)
                     self._results.measurements.append(row)
             if SUITES[suite].read:
                 if size not in reads:
@@ -128,25 +140,29 @@ class Session:
             append=variant.append or self._options.append,
         )
 
-    def _measure_peers(self, suite: str, cases: list[Case], format: str, problem: Problem) -> None:
+    def _measure_peers(
+        self, suite: str, cases: list[Case], formats: Iterable[str], problem: Problem
+    ) -> _Rivals:
         wanted = SUITES[suite].peers
         names = [name for name in self._peers if name in wanted or (wanted and not self._gpu)]
-        if not names:
-            return
-        caches = PeerCaches(problem, format)
-        problem.expect(cases, format, caches.k, caches.v)
-        for case in cases:
-            for name in (name for name in names if format in PEERS[name].tolerances):
+        rivals = {}
+        for format in formats if names else ():
+            caches = PeerCaches(problem, format, self._peer_arena)
+            problem.expect(cases, format, caches.k, caches.v)
+            able = [name for name in names if format in PEERS[name].tolerances]
+            for case, name in product(cases, able):
                 row = Measurement(suite, case, format, name, bytes=bytes_read(case, format))
                 with self._reporting([row]):
-                    self._tune(row, caches)
+                    settings = PEERS[name].settings(caches, case)
+                    if settings:
+                        self._tune(row, caches, settings)
+                        if not self._gpu:
+                            rivals[case] = settings[row.setting]
+        return rivals
 
-    def _tune(self, row: Measurement, caches: PeerCaches) -> None:
+    def _tune(self, row: Measurement, caches: PeerCaches, settings: Settings) -> None:
         """Records a peer at the fastest of its settings that give the right result."""
         peer = PEERS[row.kernel]
-        settings = peer.settings(caches, row.case)
-        if not settings:
-            return
         check = partial(_checked, caches.problem, row, tolerance=peer.tolerances[row.format])
         rough = {}
         for name, prepare in settings.items():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from thrud.tools.bench.attention.cases import PAGE_SIZE, Batch, Case, Heads
 
@@ -41,12 +41,15 @@ class Variant(NamedTuple):
     append: bool = False
     apart: bool = False  # One call for each part of the batch.
     preallocated: bool = False  # With `out` and `workspace`.
+    behind: Literal["", "ordinary", "early"] = ""  # The small kernel that runs before each call.
 
 
 THRUD = Variant("thrud")
 INVARIANT = Variant("thrud, batch-invariant", batch_invariant=True)
 APPEND = Variant("thrud, with append", append=True)
 APART = Variant("thrud, parts apart", apart=True)
+BEHIND = Variant("thrud, behind a kernel", append=True, behind="ordinary")
+BEHIND_EARLY = Variant("thrud, behind a PDL kernel", append=True, behind="early")
 PREALLOCATED = Variant("thrud, given out and workspace", preallocated=True)
 
 
@@ -119,5 +122,6 @@ SUITES = {
     "mixed": Suite(_mixed, (THRUD, APART)),
     "invariance": Suite(_grid, (THRUD, INVARIANT)),
     "append": Suite(_grid, (THRUD, APPEND)),
+    "behind": Suite(_grid, (THRUD, BEHIND, BEHIND_EARLY)),
     "host": Suite(_host, (THRUD, PREALLOCATED, APPEND), host_time=True),
 }

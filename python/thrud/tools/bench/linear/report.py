@@ -1,15 +1,11 @@
-"""Measurements as lines of text, and as a file."""
+"""Measurements as lines of text."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from statistics import geometric_mean
-from typing import Any
 
 from thrud.tools.bench.linear.session import KDA, Measurement
 
 KIND = "thrud bench linear"
-VERSION = 1
 
 _LARGE_BYTES = 32 << 20
 _COLUMNS = "{:<26} {:>4} {:>6} {:>9} {:>9} {:>9} {:>9} {:>8} {:>8}"
@@ -69,8 +65,3 @@ def _plain_summary(measurements: Sequence[Measurement]) -> Iterator[str]:
 def _least(ratios: dict[Measurement, float], style: str) -> str:
     worst = min(ratios, key=ratios.__getitem__)
     return f"{ratios[worst]:{style}} ({worst.case}, M = {worst.rows})"
-
-
-def to_json(machine: dict[str, Any], dtype: str, measurements: Sequence[Measurement]) -> bytes:
-    head = {"kind": KIND, "version": VERSION, "machine": machine, "dtype": dtype}
-    return json.dumps(head | {"measurements": list(map(asdict, measurements))}, indent=1).encode()
