@@ -257,6 +257,14 @@ def test_a_model_runs_on_fp6_unless_flags_say_otherwise(flags, expected):
     )
 
 
+def test_a_model_and_a_preset_swap_linear_layers_unless_told_otherwise(folder):
+    for target in "some/model", "qwen3.8-27b-dspark7":
+        assert plan(target).environment["THRUD_LINEAR"] == "1"
+        assert "THRUD_LINEAR" not in plan(target, environment={"THRUD_LINEAR": "0"}).environment
+    assert "THRUD_LINEAR" not in plan("m", "--attention-backend", "FLASHINFER").environment
+    assert "THRUD_LINEAR" not in plan(folder).environment
+
+
 def test_the_format_can_be_chosen(folder):
     assert plan(folder, kv="BF16").command[-2:] == ["--kv-cache-dtype", "bfloat16"]
     assert plan("m", kv="k6v4").command[-1] == "thrud_k6v4"
@@ -297,11 +305,14 @@ def test_presets(tmp_path, monkeypatch):
         assert "has not been run" in each.notes[0]
     assert found == [
         ("mtp", 3, None, None),
-        ("mtp", 3, "fp8", None),
+        ("mtp", 3, "int8", None),
         ("mtp", 3, None, "32768"),
+        ("mtp", 3, "int8", "32768"),
+        ("mtp", 5, "int8", "65536"),
+        ("dspark", 7, None, None),
+        ("mtp", 3, "fp8", None),
         ("mtp", 3, "fp8", "32768"),
         ("mtp", 5, "fp8", "65536"),
-        ("dspark", 7, None, None),
     ]
     with pytest.raises(ValueError, match="thrud draft-vocab --config"):
         plan("qwen3.8-27b-mtp3-vocab32k")

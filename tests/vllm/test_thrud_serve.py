@@ -92,7 +92,7 @@ def test_mjolnirs_folder_serves_a_chat(folder, vllm_environment, beside_mjolnir,
     with socket.create_server(("127.0.0.1", 0)) as reservation:
         port = reservation.getsockname()[1]
     command = [sys.executable, "-m", "thrud", "serve", folder]
-    command += ["--", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
     environment = vllm_environment | beside_mjolnir | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     question = {"role": "user", "content": "What is the capital of France?"}
     body = {"model": "overlaid", "messages": [question], "temperature": 0, "max_tokens": 10}

@@ -81,7 +81,7 @@ def accuracy(
             report = with_transformers.measure(model, request, device=device, progress=progress)
     _print(report)
     if json_file is not None:
-        save(json_file, KIND, vars(report))
+        save(json_file, KIND, vars(report) | {"verdicts": report.verdicts()})
     if plot is not None:
         draw(report, plot)
 
@@ -146,5 +146,5 @@ def _print(report: Report) -> None:
         sep="\n",
     )
     heading = "Verdict, over all passages. An interval holds for text like this, not for any task."
-    verdicts = report.verdicts() or ["None: no smaller format has a KL to compare with fp8's."]
-    console.print(Text(f"\n{heading}", "bold"), *map(str, verdicts), sep="\n", soft_wrap=True)
+    verdicts = list(map(str, report.verdicts())) or ["None: no smaller format has a KL to compare."]
+    console.print(Text(f"\n{heading}", "bold"), *verdicts, sep="\n", soft_wrap=True)

@@ -29,7 +29,9 @@ class Command(TyperCommand):
             for flag in option.opts
             if flag.startswith("-")
         }
-        ours, theirs, words = [], [], iter(args)
+        ours: list[str] = []
+        theirs: list[str] = []
+        words = iter(args)
         for word in words:
             flag, equals, _ = word.partition("=")
             if word == "--":

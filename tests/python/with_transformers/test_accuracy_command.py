@@ -141,6 +141,15 @@ def test_an_fp8_head_gets_rows_of_its_own(folder, tmp_path):
     assert kl["fp6 + fp8 head"] == pytest.approx(kl["fp6"] + kl["bf16 + fp8 head"], rel=0.2)
 
 
+def test_an_int8_head_costs_less_than_an_fp8_one(folder, tmp_path):
+    kl = {}
+    for head in "int8", "fp8":
+        options = "--kv", "bf16", "--lm-head", head, "--tokens", 32, "--context", 0
+        row = measure(folder, tmp_path, *options)[0][f"bf16 + {head} head"]
+        kl[head] = row["scores"]["early"]["mean_kl"]
+    assert 0 < kl["int8"] < kl["fp8"] / 2
+
+
 def test_a_head_that_is_kept_gets_no_rows(tmp_path):
     folder = save(tmp_path / "model", edit=lambda model: model.lm_head.weight.add_(20))
     with pytest.warns(UserWarning, match="lm_head stays"):

@@ -28,7 +28,8 @@ def rounded(states: Tensor) -> Tensor:
     scaled = torch.where(scale > 0, blocks / scale, 0).clamp(-_LARGEST_E2M1, _LARGEST_E2M1)
     # e2m1 has 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Like `round`, it sends a tie to the even code.
     spacing = torch.where(scaled.abs() < 2, 0.5, torch.where(scaled.abs() < 4, 1.0, 2.0))
-    return ((scaled / spacing).round() * spacing * scale).flatten(-2).to(states.dtype)
+    values: Tensor = (scaled / spacing).round() * spacing * scale
+    return values.flatten(-2).to(states.dtype)
 
 
 def simulate(model: Any, attention_modules: Iterable[str]) -> Any:

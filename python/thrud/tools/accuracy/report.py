@@ -1,7 +1,5 @@
 """What a measurement asks for, and what it finds."""
 
-import dataclasses
-import json
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -139,13 +137,6 @@ class Report:
             if row.bytes_per_token < stock.bytes_per_token
             and (ratio := kl_ratio(_stretch_kl(row), _stretch_kl(stock)))
         ]
-
-    def to_json(self) -> bytes:
-        content = {"kind": KIND, "version": 1} | dataclasses.asdict(self)
-        content["verdicts"] = list(map(dataclasses.asdict, self.verdicts()))
-        # JSON has no NaN or infinity, which a format that overflows can give.
-        finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
-        return json.dumps(finite, indent=1).encode() + b"\n"
 
 
 def _stretch_kl(row: Row) -> list[float]:

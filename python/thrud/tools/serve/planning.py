@@ -20,6 +20,7 @@ from thrud.tools.common.vllm.options import Flags
 from thrud.tools.serve import checks
 
 _DEFAULT_DTYPE = "fp6_e2m3"
+_LINEAR = "THRUD_LINEAR"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ def plan(
     defaults |= _add_board_defaults(config, given, platform, environment)
     chosen = config.options | defaults | given.options
     uses_thrud = checks.check_attention(config, chosen)
+    # A config of the user's own runs as it is written, and so does one of vLLM's backends.
+    if (file is None or config.is_preset) and uses_thrud and _LINEAR not in environment:
+        config.environment[_LINEAR] = "1"
     variables = {**environment, **config.environment}
     checks.check_settings(config, chosen, variables, dry_run=dry_run)
     _choose_plugins(config, variables)

@@ -36,27 +36,27 @@ presets:
     about: MTP with 3 drafts
     options: *qwen
 
-  qwen3.8-27b-mtp3-fp8head:
-    about: MTP with 3 drafts, fp8 head
+  qwen3.8-27b-mtp3-int8head:
+    about: MTP with 3 drafts, int8 head
     options: *qwen
-    environment: {THRUD_LM_HEAD: fp8}
+    environment: {THRUD_LM_HEAD: int8}
 
   qwen3.8-27b-mtp3-vocab32k:
     about: MTP with 3 drafts, 32K draft vocabulary
     options: *qwen
     environment: *vocab-32k
 
-  qwen3.8-27b-mtp3-fp8head-vocab32k:
-    about: MTP with 3 drafts, fp8 head, 32K draft vocabulary
+  qwen3.8-27b-mtp3-int8head-vocab32k:
+    about: MTP with 3 drafts, int8 head, 32K draft vocabulary
     options: *qwen
-    environment: {<<: *vocab-32k, THRUD_LM_HEAD: fp8}
+    environment: {<<: *vocab-32k, THRUD_LM_HEAD: int8}
 
-  qwen3.8-27b-mtp5-fp8head-vocab64k:
-    about: MTP with 5 drafts, fp8 head, 64K draft vocabulary
-    options:
+  qwen3.8-27b-mtp5-int8head-vocab64k:
+    about: MTP with 5 drafts, int8 head, 64K draft vocabulary
+    options: &mtp5
       <<: *qwen
       speculative-config: {method: mtp, num_speculative_tokens: 5}
-    environment: {<<: *vocab-32k, THRUD_LM_HEAD: fp8, THRUD_DRAFT_VOCAB_SIZE: "65536"}
+    environment: {<<: *vocab-32k, THRUD_LM_HEAD: int8, THRUD_DRAFT_VOCAB_SIZE: "65536"}
 
   qwen3.8-27b-dspark7:
     about: DSpark with 7 drafts
@@ -68,3 +68,19 @@ presets:
         num_speculative_tokens: 7
         draft_sample_method: probabilistic
         attention_backend: THRUD
+
+  # The fp8 head is less accurate, and no smaller. These are for those who already use them.
+  qwen3.8-27b-mtp3-fp8head:
+    about: MTP with 3 drafts, fp8 head (prefer int8)
+    options: *qwen
+    environment: {THRUD_LM_HEAD: fp8}
+
+  qwen3.8-27b-mtp3-fp8head-vocab32k:
+    about: MTP with 3 drafts, fp8 head (prefer int8), 32K draft vocabulary
+    options: *qwen
+    environment: {<<: *vocab-32k, THRUD_LM_HEAD: fp8}
+
+  qwen3.8-27b-mtp5-fp8head-vocab64k:
+    about: MTP with 5 drafts, fp8 head (prefer int8), 64K draft vocabulary
+    options: *mtp5
+    environment: {<<: *vocab-32k, THRUD_LM_HEAD: fp8, THRUD_DRAFT_VOCAB_SIZE: "65536"}
