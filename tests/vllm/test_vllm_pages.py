@@ -4,6 +4,8 @@ import planner
 import pytest
 from planner import Case
 
+from thrud.tools.plan import plan
+
 FP6 = "fp6_e2m3"
 LEAST_GAINS = {FP6: 1.22, "thrud_k6v4": 1.4, "thrud_int4": 1.6}
 DRAFTERS = [None, *(name for name in planner.DRAFTERS if name != "eagle d96")]
@@ -33,6 +35,8 @@ SKIPPED_AMONG_WINDOWS = Case("windowed", None, FP6, skip="11")
 UNLIKE_BLOCKS = Case("hybrid", "dspark", FP6, context=1024, exact_pages=True)
 REFUSED = Case("hybrid", "dspark", FP6, "auto")
 TIMED = Case("hybrid", None, FP6, context=33 * 1024)
+FORMATS = {"auto": "bf16", "fp8": "fp8", FP6: "fp6", "thrud_k6v4": "k6v4", "thrud_int4": "int4"}
+PLANNED = [(model, context) for model in planner.MODELS for context in (5000, planner.CONTEXT)]
 
 
 def in_fp8(case):
@@ -42,8 +46,10 @@ def in_fp8(case):
 @pytest.fixture(scope="module")
 def answers(in_vllm, tmp_path_factory):
     cases = [*PACKED, *STILL_GAINING, *AS_FP8, SKIPPED_WINDOWS, UNLIKE_BLOCKS, TIMED]
-    others = [*dict.fromkeys(map(in_fp8, cases)), SKIPPED_AMONG_WINDOWS, REFUSED]
-    return in_vllm(planner.ask, tmp_path_factory.mktemp("configs"), cases + others, banners=cases)
+    others = [*map(in_fp8, cases), SKIPPED_AMONG_WINDOWS, REFUSED]
+    others += [Case(model, None, x, context=context) for model, context in PLANNED for x in FORMATS]
+    folder = tmp_path_factory.mktemp("configs")
+    return in_vllm(planner.ask, folder, [*dict.fromkeys(cases + others)], banners=cases)
 
 
 def gain(answers, case):
@@ -84,3 +90,12 @@ def test_the_banner_gives_the_gain_that_an_engine_counted(answers):
     assert answers[TIMED].banner_gain == pytest.approx(
         1_044_848 / 842_619, abs=0.005
     )  # On an H100.
+
+
+@pytest.mark.parametrize(("model", "context"), PLANNED)
+def test_thrud_plan_counts_tokens_as_vllm_does(answers, tmp_path, model, context):
+    folder = planner.save(tmp_path, planner.MODELS[model])
+    report = plan(folder, gpu="H100", cache_memory=planner.MEMORY, context=context)
+    for dtype, format in FORMATS.items():
+        counted = answers[Case(model, None, dtype, context=context)].tokens
+        assert report.tokens[format] == pytest.approx(counted, abs=1)

@@ -13,6 +13,7 @@ from thrud.cli.errors import in_one_line
 # Each command's module in this package, whose function has the command's name, and its summary.
 # A module's `Command`, if it has one, parses its words.
 _COMMANDS = {
+    "plan": ("plan", "Say whether a model is served, and what it would gain."),
     "serve": ("serve", "Start vLLM with Thrud on."),
     "generate": ("generate", "Answer a prompt with a transformers model."),
     "platform": ("platform", "List the known GPUs, and show which one is here."),

@@ -69,7 +69,8 @@ def _features(config: Any, own: Any, kind: str, index: int) -> frozenset[Feature
     has = {
         Feature.LATENT: getattr(own, "kv_lora_rank", None),
         Feature.SPARSE: kind not in _PLAIN_KINDS,
-        Feature.ENCODER: bidirectional in (True, "all") or _is_masked_model(own),
+        Feature.ENCODER: _is_masked_model(own)
+        or (bidirectional in (True, "all") and not image_spans),
         Feature.CROSS: config.is_encoder_decoder
         or getattr(own, "add_cross_attention", False)
         or index in (getattr(own, "cross_attention_layers", None) or ()),

@@ -57,7 +57,7 @@ def proportional_bytes(format: str, head_dim: int, other_dims: Iterable[int]) ->
     """`head_bytes`, rounded up until it is proportional to the head dim among all these heads."""
     dims = {head_dim, *other_dims}
     unit = math.gcd(*dims)
-    served = (dim for dim in dims if thrud.supports(format, PAGE_UNIT, 1, dim))
+    served = dims.intersection(thrud.head_dims(format))
     return max(math.ceil(head_bytes(format, dim) * unit / dim) for dim in served) * head_dim // unit
 
 
@@ -66,10 +66,17 @@ def obstacle(layer: AttentionLayer, format: str) -> str | None:
     for feature in Feature:
         if feature in layer.features:
             return feature.value
-    if layer.value_dim not in (None, layer.head_dim):
-        return "K and V heads of different sizes"
-    try:  # The limits on shapes are the C library's.
-        thrud.page_bytes(format, PAGE_UNIT, layer.kv_heads, layer.head_dim)
+    served = thrud.head_dims(format)  # The limits on shapes are the C library's.
+    if layer.head_dim not in served:
+        return f"head size {layer.head_dim} (only {', '.join(map(str, served))})"
+    try:
+        thrud.check_layer(
+            format,
+            q_heads=layer.q_heads,
+            kv_heads=layer.kv_heads,
+            head_dim=layer.head_dim,
+            v_head_dim=layer.value_dim or layer.head_dim,
+        )
     except ValueError as error:
-        return f"head size {layer.head_dim}: {error}"
+        return f"these heads ({error})"
     return None

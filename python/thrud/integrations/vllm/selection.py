@@ -75,6 +75,8 @@ def _choose(choose_stock: Any, backend: Any, attn_selector_config: Any, **option
         reason = f"Thrud cannot serve {found.layers}, and only it reads {layer.kv_cache_dtype}"
         raise _refusal(reason, found.remedy)
     fallback = fallback_backend(get_current_vllm_config())
+    if fallback is not None and ("MLA" in fallback.name) != layer.use_mla:
+        fallback = None  # A backend serves either latent attention or the other kinds.
     stock = choose_stock(backend=fallback, attn_selector_config=layer, **options)
     logger.warning_once(
         "Thrud cannot serve %s, so those layers use %s.", found.layers, stock.get_name()

@@ -1,5 +1,6 @@
 """The plugin's names and options. Imports neither torch nor vLLM."""
 
+import logging
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -97,4 +98,9 @@ def switch(variable: str, *, default: bool) -> bool:
     value = os.environ.get(variable, "").strip().casefold()
     if value in ("1", "true", "yes", "on"):
         return True
-    return default and value not in ("0", "false", "no", "off")
+    if value in ("0", "false", "no", "off"):
+        return False
+    if value:
+        message = "%s is %r, which is neither 0 nor 1, so it is ignored"
+        logging.getLogger("vllm.thrud").warning(message, variable, value)
+    return default

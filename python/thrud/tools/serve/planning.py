@@ -18,6 +18,7 @@ from thrud.tools.common.vllm.boards import board_defaults
 from thrud.tools.common.vllm.config import Config, for_model, is_config, load
 from thrud.tools.common.vllm.options import Flags
 from thrud.tools.serve import checks
+from thrud.tools.serve.model_check import check_layers
 
 _DEFAULT_DTYPE = "fp6_e2m3"
 _LINEAR = "THRUD_LINEAR"
@@ -72,6 +73,7 @@ def plan(
     variables = {**environment, **config.environment}
     checks.check_settings(config, chosen, variables, dry_run=dry_run)
     _choose_plugins(config, variables)
+    check_layers(model or str(config.options["model"]), chosen, given.words)
 
     command = ["vllm", "serve", *([model] if model else [])]
     options, options_file = {}, None
