@@ -170,7 +170,8 @@ class Arguments:
             raise ValueError(f"page_table has shape {shape}, not [requests, max_pages]") from None
         if requests > INT32_MAX or width > INT32_MAX:
             raise ValueError(f"page_table has shape {list(table.shape)}, which is too large")
-        address = address_of("page_table", table)
+        if (address := table.data_ptr()) < _LARGEST_STORAGE:
+            address_of("page_table", table)
         if table.is_contiguous():
             return requests, address, 0, width
         row_stride, last_stride = table.stride()

@@ -34,7 +34,10 @@ from thrud._core.weights import Weight, operands
 
 
 def _new_output(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
-    return x.new_empty((*x.shape[:-1], *(n // 2 if gated else n for n in weight.shape[:1])))
+    shape = [*x.shape]
+    n = weight.shape[0] if weight.dim() else 0  # The call refuses a weight that is no matrix.
+    shape[-1] = n // 2 if gated else n
+    return x.new_empty(*shape)  # torch parses loose sizes quicker than a tuple of them.
 
 
 def _check_input(x: Tensor) -> None:
@@ -105,7 +108,8 @@ def run_linear(
     weight.constant = constant
     if gated and weight.n % 2:
         raise ValueError(f"the weight has N = {weight.n}, but silu_gate needs two equal halves")
-    shape = *x.shape[:-1], weight.n // 2 if gated else weight.n
+    *leading, _ = x.shape
+    shape = *leading, weight.n // 2 if gated else weight.n
     check_like("out", out, x, shape)
     out_rows = output_rows(out)
     if bias is not None:

@@ -10,11 +10,11 @@ from thrud._core.scalars import INT32_MAX
 
 
 def dtype_id(name: str, tensor: Tensor) -> int:
-    if tensor.dtype not in DTYPES:
+    if (dtype := DTYPES.get(tensor.dtype)) is None:
         raise ValueError(f"{name} has dtype {tensor.dtype}, not bfloat16, float16 or float32")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise UnsupportedError(f"device {tensor.device} is not supported (cpu or cuda)")
-    return DTYPES[tensor.dtype]
+    return dtype
 
 
 def refuse(name: str, tensor: Tensor, x: Tensor, shape: object = None) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from thrud._core.pages import Pages
@@ -21,7 +21,7 @@ _LIBRARY = torch.library.Library("thrud", "FRAGMENT")
 
 def is_traced() -> bool:
     """Whether torch is recording operators, and so would miss a call made straight to C."""
-    return is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    return is_dynamo_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
 
 
 def define(
@@ -66,5 +66,5 @@ def prepare_out(out: Tensor) -> None:
         raise TypeError(f"out must be a tensor, not {type(out).__name__}")
     if out.requires_grad and torch.is_grad_enabled():
         raise ValueError("out requires a gradient, and Thrud computes none: use torch.no_grad()")
-    if not is_compiling():
+    if not is_dynamo_compiling():
         torch._C._increment_version((out,))

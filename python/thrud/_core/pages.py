@@ -37,7 +37,7 @@ def cache_struct(pages: Pages) -> Struct:
     memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout = pages
     key = (
         layout,
-        memory.shape,
+        memory.numel(),
         memory.data_ptr(),
         v_memory is None or v_memory.data_ptr(),
         k_scale is None or k_scale.data_ptr(),
@@ -54,6 +54,7 @@ def cache_struct(pages: Pages) -> Struct:
 
 def _describe(pages: Pages) -> Struct:
     layout = json.loads(pages.layout)
+    layout.pop("row_bytes", None)
     cache = structs.Cache(**layout)
     memory = address_of("the cache", pages.memory)
     if "k" in layout:
@@ -71,8 +72,9 @@ def _describe(pages: Pages) -> Struct:
 def own_pages(
     data: Tensor, key_offset: Tensor | None, key_gain: Tensor | None, shape: dict[str, int]
 ) -> Pages:
-    """The layout leaves out the number of pages, so that compiled code serves any number."""
-    layout = shape | {"k_page_stride": data.stride(0) if len(data) > 1 else 0}
+    """The layout has no num_pages, so that compiled code serves any. numel / row_bytes gives it."""
+    stride = data.stride(0) if len(data) > 1 else 0
+    layout = shape | {"k_page_stride": stride, "row_bytes": data.shape[1]}
     return _checked(Pages(data, None, None, None, key_offset, key_gain, json.dumps(layout)))
 
 
