@@ -10,28 +10,32 @@ from quantized_models import CHECKPOINTS
 from tiny_models import worst_gap
 
 # On the CPU, vLLM's wheel has no quantised kernel but its emulation of NVFP4.
-NAMES = list(CHECKPOINTS) if ON_GPU else ["ModelOpt NVFP4"]
+CASES = [(name, "eager") for name in (CHECKPOINTS if ON_GPU else ["ModelOpt NVFP4"])]
+CASES += [("ModelOpt fp8", "compiled"), ("own fp8 blocks", "compiled")] * ON_GPU
+OPTIONS = {"eager": {}, "compiled": {"compilation_config": {"mode": 3}}}
 
 
 @pytest.fixture(scope="module")
 def runs(in_vllm, tmp_path_factory):
     """On a GPU the engines start side by side."""
     found = {}
-    with ThreadPoolExecutor(2 * len(NAMES) if ON_GPU else 1) as pool:
-        for name in NAMES:
+    with ThreadPoolExecutor(2 * len(CASES) if ON_GPU else 1) as pool:
+        for name, mode in CASES:
             model, exact = quantized_models.save(tmp_path_factory.mktemp("quantized"), name)
+            cache = {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}
             job = swapped_engines.generate_quantized, model, CHECKPOINTS[name][2]
             switches = {"THRUD_LINEAR": "0"}, {"THRUD_LINEAR": "always"}
-            found[name] = exact, *(pool.submit(in_vllm, *job, env=env) for env in switches)
+            engines = (pool.submit(in_vllm, *job, env=x | cache, **OPTIONS[mode]) for x in switches)
+            found[name, mode] = exact, *engines
     return found
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_log_probabilities_are_as_close_to_the_exact_model_as_vllms(runs, name):
-    exact, stock, swapped = runs[name]
+@pytest.mark.parametrize(("name", "mode"), CASES)
+def test_log_probabilities_are_as_close_to_the_exact_model_as_vllms(runs, name, mode):
+    exact, stock, swapped = runs[name, mode]
     (stock_few, stock_many, _), (few, many, line) = stock.result(), swapped.result()
     assert line.startswith(f"9 of 9 layers swapped ({CHECKPOINTS[name][2]}, unquantised)")
-    print(f"\n{name}, with the swaps and without:")
+    print(f"\n{name}, {mode}, with the swaps and without:")
     assert worst_gap(exact, few) <= worst_gap(exact, stock_few)
     # The first token of a long prompt comes from vLLM's own kernels, but for the head.
     assert many[0].logprobs[0] == pytest.approx(stock_many[0].logprobs[0], abs=0.03)

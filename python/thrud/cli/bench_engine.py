@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
-from thrud._files.outputs import check_output, json_kind, write_output
+from thrud.cli.lists import items, list_option
 from thrud.cli.tables import print_table
 from thrud.tools.bench.engine import session
 from thrud.tools.bench.engine.plan import ENGINES, MODELS, Case, Plan
 from thrud.tools.bench.engine.results import KIND, Results
+from thrud.tools.common.results import check_destination
 
+_CASES = "1x1K,1x32K,8x32K,64x2K"
 _KERNELS_SHOWN = 16
 _NAME_WIDTH = 72
 
@@ -20,10 +22,15 @@ _NAME_WIDTH = 72
 def engine(
     model: Annotated[str, typer.Argument(help=f"{' or '.join(MODELS)}.")],
     *,
-    engines: Annotated[str, typer.Option(help="Which to run, in turn.")] = ",".join(ENGINES),
+    engines: Annotated[
+        list[str] | None,
+        list_option("--engines", "thrud,...", f"By default all of {', '.join(ENGINES)}."),
+    ] = None,
     cases: Annotated[
-        str, typer.Option(help="Each is requests x tokens of context. K is 1,024.")
-    ] = "1x1K,1x32K,8x32K,64x2K",
+        list[str] | None,
+        list_option("--cases", "8x32K,...", f"Requests x tokens of context. By default {_CASES}."),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, max=96, help="Decode steps to time.")] = 64,
     drafts: Annotated[int, typer.Option(min=0, max=8, help="Tokens that MTP drafts.")] = 0,
     layers: Annotated[int | None, typer.Option(min=1, help="Shorten the model to this.")] = None,
     profile: Annotated[
@@ -38,16 +45,15 @@ def engine(
 
     Example: thrud bench engine qwen3-8b --engines stock-fp8,thrud-swaps --cases 1x1K,8x32K
     """
-    names = tuple(dict.fromkeys(name.strip().lower() for name in engines.split(",")))
-    wanted = tuple(dict.fromkeys(map(Case.parse, cases.split(","))))
-    plan = Plan(model.lower(), names, wanted, drafts, layers, profile, _object(options))
-    if json_file:
-        check_output(json_file, json_kind(KIND))
+    names = tuple(dict.fromkeys(items(engines) or ENGINES))
+    wanted = tuple(dict.fromkeys(map(Case.parse, items(cases or [_CASES]))))
+    plan = Plan(model.lower(), names, wanted, steps, drafts, layers, profile, _object(options))
+    check_destination(json_file, KIND)
     if importlib.util.find_spec("vllm") is None:
         raise ModuleNotFoundError(name="vllm")
     for results in session.run(plan):
         if json_file:
-            write_output(json_file, results.to_json(), json_kind(KIND))
+            results.as_run().save(json_file)
     _print(results)
     if results.failures:
         failures = (f"{name} failed: {reason}" for name, reason in results.failures.items())

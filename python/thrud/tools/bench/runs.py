@@ -91,8 +91,13 @@ def _serve(run: Run) -> dict[str, float]:
     return {label.format_map(row): 1e3 / row["tokens_per_second"] for row in run.measurements}
 
 
+def _engine(run: Run) -> dict[str, float]:
+    return {f"{row['engine']}: {row['case']}": row["step_ms"] for row in run.measurements}
+
+
 _READERS = {
     "thrud bench attention": ("microseconds a call", _attention),
     "thrud bench linear": ("microseconds a call", _linear),
+    "thrud bench engine": ("milliseconds a step", _engine),
     "thrud bench serve": ("milliseconds a token", _serve),
 }

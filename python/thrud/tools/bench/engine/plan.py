@@ -90,6 +90,7 @@ class Plan:
     model: str
     engines: tuple[str, ...]
     cases: tuple[Case, ...]
+    steps: int = 64
     drafts: int = 0
     layers: int | None = None
     profile: bool = False

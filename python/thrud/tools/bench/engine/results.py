@@ -1,13 +1,12 @@
 """What is measured of an engine."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from thrud.tools.bench.engine.plan import Plan
+from thrud.tools.common.results import Run
 
 KIND = "thrud bench engine"
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -58,5 +57,7 @@ class Results:
         stock = [x for x in self.timings if x.case == timing.case and x.engine.startswith("stock")]
         return min(x.step_ms for x in stock) / timing.step_ms if stock else None
 
-    def to_json(self) -> bytes:
-        return json.dumps({"kind": KIND, "version": VERSION} | asdict(self), indent=1).encode()
+    def as_run(self) -> Run:
+        machine = self.starts[0].machine if self.starts else {}
+        facts = {name: value for name, value in vars(self).items() if name != "timings"}
+        return Run(KIND, machine, self.timings, facts)

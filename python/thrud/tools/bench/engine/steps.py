@@ -20,7 +20,7 @@ from thrud.tools.bench.engine.plan import REPLY_TOKENS, Case, Plan
 from thrud.tools.bench.engine.results import Kernel, Start, Timing
 from thrud.tools.common.machine import describe_machine
 
-_UNTIMED_STEPS, _TIMED_STEPS, _PROFILED_STEPS = 8, 64, 8
+_UNTIMED_STEPS, _PROFILED_STEPS = 4, 8
 _WARM_UP_TOKENS = 9 * 1024  # More than vLLM prefills in one step.
 _TRAINED_DEVIATION = 0.02
 _SEEDS = itertools.count()
@@ -43,7 +43,7 @@ def measure(plan: Plan, name: str, folder: Path) -> Iterator[Start | Timing | Ke
         pass
     for case in plan.cases:
         with _serving(engine, case) as prefill_seconds:
-            steps = [_step(engine, case) for _ in range(_UNTIMED_STEPS + _TIMED_STEPS)]
+            steps = [_step(engine, case) for _ in range(_UNTIMED_STEPS + plan.steps)]
         milliseconds = 1000 * statistics.median(steps[_UNTIMED_STEPS:])
         yield Timing(name, str(case), milliseconds, prefill_seconds)
     if plan.profile:  # Last, since the profiler slows every later launch.
