@@ -1,5 +1,6 @@
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   install(TARGETS thrud LIBRARY DESTINATION thrud/lib)
+  install(DIRECTORY include/thrud DESTINATION thrud/include)
   return()
 endif()
 

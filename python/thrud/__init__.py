@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from thrud._core.cache import PagedCache
     from thrud._core.calibration import Calibration, CalibrationSums
     from thrud._core.device import check_device, kernel_name, workspace_size
+    from thrud._core.flash import flash_attn_with_kvcache
     from thrud._core.linear import linear, linear_overlapped, linear_plan
     from thrud._core.native import UnsupportedError
     from thrud._core.quantize import quantize_weight
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         check_layer,
         cuda_architectures,
         formats,
+        get_include,
         head_dims,
         is_packed,
         page_bytes,
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
         QuantizedWeight,
         SwizzledNvfp4Weight,
     )
+    from thrud._files.calibration_file import load_calibration
     from thrud.integrations.transformers import disable as disable
     from thrud.integrations.transformers import enable as enable
 
@@ -52,13 +55,16 @@ __all__ = [
     "check_device",
     "check_layer",
     "cuda_architectures",
+    "flash_attn_with_kvcache",
     "formats",
+    "get_include",
     "head_dims",
     "is_packed",
     "kernel_name",
     "linear",
     "linear_overlapped",
     "linear_plan",
+    "load_calibration",
     "merge",
     "page_bytes",
     "quantize_weight",
@@ -73,6 +79,8 @@ _EXPORTS = {
     "_core.cache": ["PagedCache"],
     "_core.calibration": ["Calibration", "CalibrationSums"],
     "_core.device": ["check_device", "kernel_name", "workspace_size"],
+    "_core.flash": ["flash_attn_with_kvcache"],
+    "_files.calibration_file": ["load_calibration"],
     "integrations.transformers": ["disable", "enable"],
     "_core.linear": ["linear", "linear_overlapped", "linear_plan"],
     "_core.support": [
@@ -80,6 +88,7 @@ _EXPORTS = {
         "check_layer",
         "cuda_architectures",
         "formats",
+        "get_include",
         "head_dims",
         "is_packed",
         "page_bytes",

@@ -66,6 +66,7 @@ SlotProblem checked_slot_problem(const Cache& cache, const thrud_tensor* k, cons
 
 // Leaves `out` and `lse` to add_checked_outputs(), since the reference has its own.
 AttentionProblem checked_attention(const thrud_attention_args& args);
+SlotProblem checked_new_tokens(const thrud_attention_args& args, const AttentionProblem& problem);
 void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& problem);
 
 AttentionShape checked_attention_shape(const thrud_attention_shape* shape);

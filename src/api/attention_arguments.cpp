@@ -67,6 +67,30 @@ AttentionProblem checked_attention(const thrud_attention_args& args) {
   return problem;
 }
 
+SlotProblem checked_new_tokens(const thrud_attention_args& args, const AttentionProblem& problem) {
+  if (args.k == nullptr && args.v == nullptr && args.slots == nullptr) return {};
+  require(args.k != nullptr && args.v != nullptr, "k and v must be given together");
+  if (args.slots != nullptr) return checked_slot_problem(problem.cache, args.k, args.v, args.slots);
+
+  const Cache& cache = problem.cache;
+  const Tensor k = checked_tensor(args.k, "k");
+  const Tensor v = checked_tensor(args.v, "v");
+  const bool shared_equally = problem.q_starts == nullptr && problem.requests > 0;
+  const int tokens = shared_equally ? k.tokens : problem.q.tokens;
+  check_shape(k, "k", tokens, cache.kv_heads, cache.head_dim);
+  check_shape(v, "v", tokens, cache.kv_heads, cache.head_dim);
+  require(!shared_equally || tokens % problem.requests == 0, "k has ", tokens, " tokens, which ",
+          problem.requests, " requests cannot share equally; pass slots");
+  const RequestEnds ends{.page_table = problem.page_table,
+                         .seq_lens = problem.seq_lens,
+                         .q_starts = problem.q_starts,
+                         .page_table_stride = problem.page_table_stride,
+                         .max_length = problem.max_length,
+                         .requests = problem.requests,
+                         .tokens_each = shared_equally ? tokens / problem.requests : 0};
+  return {cache, k, v, nullptr, ends};
+}
+
 void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& problem) {
   problem.out = checked_tensor(args.out, "out");
   check_shape(problem.out, "out", problem.q.tokens, problem.q.heads, problem.q.dim);

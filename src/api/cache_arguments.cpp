@@ -184,7 +184,7 @@ SlotProblem checked_slot_problem(const Cache& cache, const thrud_tensor* k, cons
   const Tensor values = checked_tensor(v, "v");
   check_shape(keys, "k", keys.tokens, cache.kv_heads, cache.head_dim);
   check_shape(values, "v", keys.tokens, cache.kv_heads, cache.head_dim);
-  return {cache, keys, values, checked_array(slots, keys.tokens > 0, "slots")};
+  return {cache, keys, values, checked_array(slots, keys.tokens > 0, "slots"), {}};
 }
 
 }  // namespace thrud::api

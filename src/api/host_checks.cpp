@@ -38,7 +38,10 @@ void check_request(const AttentionProblem& problem, const Request& request) {
 
 void check_slots(const SlotProblem& problem) {
   for (int token = 0; token < problem.k.tokens; ++token) {
-    const int64_t slot = problem.slots[token];
+    const int64_t slot = problem.slot(token);
+    require(problem.slots != nullptr || slot == kSkippedSlot || problem.cache.holds_slot(slot),
+            "the page_table puts k[", token, "] on page id ", slot / problem.cache.page_size,
+            " but the cache has ", problem.cache.num_pages, " pages");
     require(slot == kSkippedSlot || problem.cache.holds_slot(slot), "slots[", token, "] is ", slot,
             " but the cache has ", int64_t{problem.cache.num_pages} * problem.cache.page_size,
             " slots (-1 skips a token)");

@@ -174,13 +174,9 @@ thrud_status thrud_attention(const thrud_context* context, const thrud_attention
     add_checked_outputs(given, problem);
 
     const auto device = open_device(where);
-    SlotProblem appended{};
-    if (given.k != nullptr || given.v != nullptr || given.slots != nullptr) {
-      require(given.k != nullptr && given.v != nullptr, "k, v and slots must be given together");
-      appended = checked_slot_problem(problem.cache, given.k, given.v, given.slots);
-      device->check_append(appended);
-    }
-    device->check_attention(problem);
+    const SlotProblem appended = checked_new_tokens(given, problem);
+    device->check_attention(problem);  // First, since slots may come from arrays that it checks.
+    if (given.k != nullptr) device->check_append(appended);
     check_workspace(where, device->workspace_bytes(problem.shape()));
 
     if (appended.k.tokens > 0) device->append(appended);

@@ -50,12 +50,55 @@ struct AttentionProblem {
   }
 };
 
+// Where new tokens go when no slots are given: each request's are the last of its length.
+struct RequestEnds {
+  const int32_t* page_table;
+  const int32_t* seq_lens;
+  const int32_t* q_starts;  // May be null.
+  int64_t page_table_stride;
+  int32_t max_length;
+  int32_t requests;
+  int32_t tokens_each;  // Without q_starts.
+
+  // Outside the cache, and never kSkippedSlot, if the page table names a page that is outside it.
+  [[nodiscard]] THRUD_SHARED int64_t slot(int token, int page_size) const {
+    if (requests == 0) return kSkippedSlot;
+    const int request = q_starts == nullptr ? token / tokens_each : last_to_start_by(token);
+    const int end = q_starts == nullptr ? (request + 1) * tokens_each : q_starts[request + 1];
+    const bool owned = token < end && (q_starts == nullptr || q_starts[request] <= token);
+    const int length = seq_lens[request];
+    if (!owned || length > max_length || length < end - token) return kSkippedSlot;
+    const int position = length - (end - token);
+    const int page = page_table[request * page_table_stride + position / page_size];
+    return int64_t{page} * page_size + (page < 0 ? 0 : position % page_size);
+  }
+
+ private:
+  [[nodiscard]] THRUD_SHARED int last_to_start_by(int token) const {
+    int low = 0;
+    for (int high = requests; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      if (q_starts[middle] <= token) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+};
+
 // thrud_append reads k and v, and thrud_read writes them.
 struct SlotProblem {
   Cache cache;
   Tensor k;
   Tensor v;
-  const int64_t* slots;
+  const int64_t* slots;  // Null only within thrud_attention, which then sets `ends`.
+  RequestEnds ends;
+
+  [[nodiscard]] THRUD_SHARED int64_t slot(int token) const {
+    return slots != nullptr ? slots[token] : ends.slot(token, cache.page_size);
+  }
 };
 
 struct MergeProblem {

@@ -24,7 +24,7 @@ void append(const SlotProblem& problem, const Options& options) {
     const int threads = omp_get_num_threads();
     const int thread = omp_get_thread_num();
     for (int token = 0; token < problem.k.tokens; ++token) {
-      const int64_t slot = problem.slots[token];
+      const int64_t slot = problem.slot(token);
       if (slot == kSkippedSlot) continue;
       const auto first_head = static_cast<int>((slot / kBlockTokens + thread) % threads);
       for (int head = first_head; head < heads; head += threads) {

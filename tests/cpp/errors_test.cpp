@@ -88,7 +88,11 @@ TEST_P(Errors, InTensors) {
        {"k has shape [3, 1, 128] but must be [3, 2, 128]", [](Call& c) { c.k.heads = 1; }},
        {"v has shape [2, 2, 128]", [](Call& c) { c.v.tokens = 2; }},
        {"must be given together", [](Call& c) { c.args.v = nullptr; }},
-       {"slots is null", [](Call& c) { c.args.slots = nullptr; }},
+       {"v has shape [2, 2, 128]",
+        [](Call& c) {
+          c.args.slots = nullptr;
+          c.v.tokens = 2;
+        }},
        {"slots must be aligned to 8", [](Call& c) { misalign(c.args.slots, 4); }}});
 }
 

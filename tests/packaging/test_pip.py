@@ -104,6 +104,16 @@ def test_sdist_makes_one_wheel_for_every_python(wheel):
     assert "thrud/py.typed" in names
 
 
+def test_a_c_program_builds_against_the_wheel(environment, wheel, source, tmp_path):
+    environment.install("--no-deps", wheel)
+    code = "import thrud; print(thrud.get_include())"
+    include = Path(run(environment.python, "-c", code, cwd=tmp_path, env={}).strip())
+    library, program = include.parent / "lib", tmp_path / "decode"
+    flags = f"-I{include}", f"-L{library}", f"-Wl,-rpath,{library}", "-lthrud", "-lm"
+    run("cc", source / "examples/c/decode.c", *flags, "-o", program)
+    run(program)
+
+
 def test_wheel_works_at_once_without_tools_and_writes_nothing(environment, wheel, tmp_path):
     environment.install("--no-deps", wheel)
     environment.assert_thrud_works()
@@ -118,7 +128,7 @@ def test_wheel_works_at_once_without_tools_and_writes_nothing(environment, wheel
 
 
 def test_installed_torch_and_vllm_are_never_replaced(environment, wheel, tmp_path):
-    for name in ("torch", "vllm", "typer", "rich", "pyyaml"):
+    for name in ("torch", "vllm", "typer", "rich", "pyyaml", "msgspec", "safetensors"):
         environment.pretend_to_have(name, "0.0.1")
     environment.pretend_to_have("python_dotenv", "1.0")
     report = tmp_path / "report.json"

@@ -38,7 +38,7 @@ SPOILT = [
     ("seq_lens", lambda lengths: lengths.long(), "seq_lens has dtype torch.int64"),
     ("seq_lens", lambda lengths: lengths[:1], r"seq_lens has shape \[1\]"),
     ("k", lambda k: k[:, :1], r"k has shape \[2, 1, 128\]"),
-    ("k", lambda k: None, "k, v and slots go together"),
+    ("k", lambda k: None, "k and v go together"),
     ("v", lambda v: v[:1], r"v has shape \[1, 2, 128\]"),
     ("v", lambda v: v.to(torch.int16), "v has dtype torch.int16"),
     ("slots", lambda slots: slots.int(), "slots has dtype torch.int32"),

@@ -77,7 +77,8 @@ def attention(  # type: ignore[misc]
         q_starts: int32 [requests + 1]: request r owns rows q_starts[r]:q_starts[r + 1].
             By default the requests share the rows equally.
         max_q_len: The most rows of one request. Only a hint: any value gives the right result.
-        k, v, slots: Appended to the cache first, as by `cache.append`.
+        k, v, slots: Appended to the cache first, as by `cache.append`. Without slots, each
+            request's share of k and v goes to the last positions of its length.
         scale: Multiplies q.k. By default 1 / sqrt(head_dim).
         causal: Whether a row sees only positions up to its own; or a flag for each request.
         window: A row sees its own position and window - 1 before it (and after, if not causal).
@@ -153,10 +154,10 @@ def _attend(
         max_pages=max_pages,
         seq_lens=call.array("seq_lens", seq_lens, torch.int32, (requests,), "requests"),
     )
-    if k is not None and v is not None and slots is not None:
+    if k is not None and v is not None:
         args.k, args.v, args.slots = describe_new_tokens(call, pages, k, v, slots)
     elif k is not None or v is not None or slots is not None:
-        raise ValueError("k, v and slots go together: give all three to append, or none")
+        raise ValueError("k and v go together, and slots needs both")
 
     if q_starts is not None:
         shape = (requests + 1,)

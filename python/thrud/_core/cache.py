@@ -252,11 +252,13 @@ class PagedCache:
 
 
 def describe_new_tokens(
-    call: Arguments, pages: Pages, k: Tensor, v: Tensor, slots: Tensor
+    call: Arguments, pages: Pages, k: Tensor, v: Tensor, slots: Tensor | None
 ) -> tuple[int, int, int]:
     """The addresses of k, v and slots, for a call that is about to store them."""
     keys, values = call.rows("k", k), call.rows("v", v)
     torch._C._increment_version((pages[0],) if pages[1] is None else pages[:2])  # For autograd.
+    if slots is None:
+        return keys, values, 0
     return keys, values, call.array("slots", slots, torch.int64, (k.shape[0],), "tokens")
 
 

@@ -3,11 +3,23 @@
 import ctypes
 import functools
 import itertools
+from pathlib import Path
 
+import thrud
 from thrud._core.native import UnsupportedError, library, structs
 from thrud._core.scalars import int32
 
 __version__: str = library().thrud_version().decode()
+
+
+def get_include() -> str:
+    """The folder that holds thrud/thrud.h, for a compiler's -I. libthrud.so is in ../lib."""
+    # An editable install keeps built files and sources in different folders of the package.
+    places = [Path(folder, "include") for folder in thrud.__path__]
+    for place in places:
+        if (place / "thrud/thrud.h").is_file():
+            return str(place)
+    raise FileNotFoundError(f"{places[0]} is missing: install Thrud with pip, which fills it")
 
 
 @functools.cache

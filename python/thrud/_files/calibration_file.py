@@ -8,6 +8,7 @@ sketches that `identity` describes. Readers ignore other tensors and metadata.
 
 import hashlib
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -85,6 +86,19 @@ class CalibrationFile:
         except (TypeError, ValueError) as error:
             raise self._error(f"{key}: {error}") from None
 
+    def layers(self, prefix: str) -> dict[int, thrud.Calibration]:
+        """All whose keys are `prefix` and a number, with no model to check them against."""
+        found = {}
+        for name, tensor in self._tensors.items():
+            if match := re.fullmatch(rf"({re.escape(prefix)}(\d{{1,6}}))\.(offset|gain)", name):
+                if tensor.ndim != 2:
+                    raise self._error(f"{name} does not have the two axes [kv_heads, head_dim]")
+                heads, dim = tensor.shape
+                found[int(match[2])] = self.layer(match[1], kv_heads=heads, head_dim=dim)
+        if not found:
+            raise self._error(f"it has no {prefix}* tensors")
+        return dict(sorted(found.items()))
+
     def _check_weights(self, model: Identity, prefix: str, whose: str) -> None:
         recorded = {name: sums for name, sums in self._tensors.items() if name.startswith(prefix)}
         with reading(self.path, remedy=_REMEDY):
@@ -122,6 +136,16 @@ def open_file(path: str | os.PathLike[str]) -> Source:
     if any(start[4:8]) and start.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
         return KvScales(path)
     return CalibrationFile(path)
+
+
+def load_calibration(
+    path: str | os.PathLike[str], *, drafter: bool = False
+) -> dict[int, thrud.Calibration]:
+    """Reads a file from `thrud calibrate`: each attention layer's calibration, by its index.
+
+    With `drafter`, those of the file's drafter. A damaged file is a `ValueError`.
+    """
+    return CalibrationFile(user_path(path)).layers("draft.layers." if drafter else "layers.")
 
 
 def write(

@@ -131,7 +131,7 @@ inline uint16_t write_row(const Row& row, Encoding encoding, const CacheSide& si
 
 inline void append_row(const SlotProblem& problem, int token, int head) {
   const Cache& cache = problem.cache;
-  const TokenPlace at = cache.place(problem.slots[token]);
+  const TokenPlace at = cache.place(problem.slot(token));
   Row key(problem.k, token, head);
   Row value(problem.v, token, head);
   const FormatInfo info = format_info(cache.format);

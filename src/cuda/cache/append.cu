@@ -21,14 +21,14 @@ struct Append : SlotProblem {
 class Route {
  public:
   THRUD_DEVICE Route(const Append& append, int row)
-      : append_(append), head_(row % append.k.heads), slot_(append.slots + row / append.k.heads) {
+      : append_(append), head_(row % append.k.heads), token_(row / append.k.heads) {
     const Tensor& tensor = part() == Part::kKey ? append.k : append.v;
     const CacheSide& side = part() == Part::kKey ? append.cache.keys : append.cache.values;
-    source_ = tensor.row(row / append.k.heads, head_);
+    source_ = tensor.row(token_, head_);
     dtype_ = tensor.dtype;
     side_ = side;
     side_.data = side.block(0, head_, 0);
-    ptx::prefetch_line(slot_);
+    if (append.slots != nullptr) ptx::prefetch_line(append.slots + token_);
   }
 
   THRUD_DEVICE static Part part() { return static_cast<Part>(blockIdx.y); }
@@ -45,7 +45,7 @@ class Route {
 
   // After the wait.
   [[nodiscard]] THRUD_DEVICE Target target() const {
-    const int64_t slot = *slot_;
+    const int64_t slot = append_.slot(token_);
     const auto page = static_cast<uint32_t>(__umul64hi(slot, append_.pages_per_slot));
     const uint32_t offset = static_cast<uint32_t>(slot) - page * append_.cache.page_size;
     return {append_.cache.holds_slot(slot),
@@ -56,7 +56,7 @@ class Route {
  private:
   const Append& append_;
   int head_;
-  const int64_t* slot_;
+  int token_;
   const uint8_t* source_;
   Dtype dtype_;
   CacheSide side_;

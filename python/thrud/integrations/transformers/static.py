@@ -107,7 +107,7 @@ class StaticPagedLayer(PagedLayer):
             )
         if step.tokens > 1:
             self._check_window(step)
-        check_extends(self.layout, step.real)
+        check_extends(self.layout.first_columns(step.columns - step.tokens), step.real)
         self.layout = self.layout._replace(real=step.real)
 
     def _plan(self, step: Step, pages: PagedCache) -> Plan:
