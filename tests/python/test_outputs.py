@@ -29,6 +29,7 @@ WRITERS = [
     "bench engine qwen3-8b --json",
     "bench serve model --json",
     "bench boards --json",
+    "bench transformers --json",
     "bench report run.json --chart",
     "bench plot run.json --out",
     "bench compare run.json run.json --chart",

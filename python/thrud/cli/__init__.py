@@ -28,6 +28,7 @@ _BENCHMARKS = {
     "linear": ("linear", "Time linear layers, beside PyTorch's."),
     "engine": ("bench_engine", "Time whole vLLM engines on random weights."),
     "serve": ("bench_serve", "Compare vLLM set-ups end to end."),
+    "transformers": ("bench_transformers", "Time compiled decoding in transformers."),
     "boards": ("bench_boards", "Estimate speed on Orin, Thor and Spark."),
     "report": ("bench", "Print saved attention results again."),
     "plot": ("bench_runs", "Draw a saved run."),
