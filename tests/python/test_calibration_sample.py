@@ -9,18 +9,20 @@ from thrud._files.calibration_sample import calibration_sample
 
 @pytest.mark.parametrize("positions", [2, 16, 1024, 131072])
 @pytest.mark.parametrize("encode", [None, str.encode], ids=["random", "text"])
-def test_pieces_are_repeatable_and_within_the_model(positions, encode):
-    pieces = calibration_sample(vocab_size=120, max_positions=positions, encode=encode)
-    assert pieces == calibration_sample(vocab_size=120, max_positions=positions, encode=encode)
-    assert len(pieces) >= 32
-    assert len({len(piece.token_ids) for piece in pieces}) == 1
-    for token_ids, start in pieces:
+def test_snippets_are_repeatable_and_within_the_model(positions, encode):
+    snippets = calibration_sample(vocab_size=120, max_positions=positions, encode=encode)
+    assert snippets == calibration_sample(vocab_size=120, max_positions=positions, encode=encode)
+    assert len(snippets) >= 32
+    assert len({len(snippet.token_ids) for snippet in snippets}) == 1
+    for token_ids, start in snippets:
         assert 0 <= start <= positions - len(token_ids)
         assert all(0 <= token < 120 for token in token_ids)
 
 
 def test_starts_are_spread_unevenly_from_position_zero():
-    starts = sorted(piece.start for piece in calibration_sample(vocab_size=9, max_positions=131072))
+    starts = sorted(
+        snippet.start for snippet in calibration_sample(vocab_size=9, max_positions=131072)
+    )
     assert starts[0] == 0
     assert {start * 4 // 131072 for start in starts} == {0, 1, 2, 3}
     assert len({second - first for first, second in itertools.pairwise(starts)}) > 16

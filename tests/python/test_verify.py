@@ -20,7 +20,7 @@ def command(*arguments):
 
 @pytest.fixture
 def one_head_dim(monkeypatch):
-    monkeypatch.setattr(verify, "HEAD_DIMS", (64,))
+    monkeypatch.setattr(thrud, "head_dims", lambda format: (64,))
 
 
 @pytest.mark.usefixtures("one_head_dim")
@@ -76,9 +76,7 @@ def test_a_wrong_result_is_shown_and_exits_with_1(monkeypatch, factor):
 
 
 def test_a_pass_shows_no_warning_and_no_large_error():
-    code = (
-        "from thrud import cli; from thrud.tools import verify; verify.HEAD_DIMS = 64,; cli.main()"
-    )
+    code = "import thrud; from thrud import cli; thrud.head_dims = lambda format: (64,); cli.main()"
     words = ["verify", "--kv", "int4", "--no-speed"]
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     assert done.returncode == 0

@@ -158,7 +158,7 @@ class Arguments:
         return address if tensor.is_contiguous() else self._copy(tensor).data_ptr()
 
     def page_table(self, table: Tensor) -> tuple[int, int, int, int]:
-        """Its requests, address, row stride and width."""
+        """Returns the number of requests, the address, the row stride and the width."""
         if not isinstance(table, Tensor) or table.device != self._device:
             self._refuse_place("page_table", table)
         if table.dtype is not torch.int32:

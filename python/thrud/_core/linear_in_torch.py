@@ -5,7 +5,7 @@ from torch import Tensor
 
 from thrud._core.native import UnsupportedError
 
-_BLOCK_ELEMENTS = 1 << 22  # Of a weight, that the CPU widens to float32 at a time.
+_BLOCK_ELEMENTS = 1 << 22  # The CPU widens this much of a weight to float32 at a time.
 
 
 def run_in_torch(

@@ -37,7 +37,7 @@ def cache_struct(pages: Pages) -> Struct:
     memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout = pages
     key = (
         layout,
-        memory.numel(),
+        memory.numel(),  # With the layout's row_bytes, this fixes the number of pages.
         memory.data_ptr(),
         v_memory is None or v_memory.data_ptr(),
         k_scale is None or k_scale.data_ptr(),
@@ -72,7 +72,7 @@ def _describe(pages: Pages) -> Struct:
 def own_pages(
     data: Tensor, key_offset: Tensor | None, key_gain: Tensor | None, shape: dict[str, int]
 ) -> Pages:
-    """The layout has no num_pages, so that compiled code serves any. numel / row_bytes gives it."""
+    """The layout leaves out the number of pages, so that compiled code serves any number."""
     stride = data.stride(0) if len(data) > 1 else 0
     layout = shape | {"k_page_stride": stride, "row_bytes": data.shape[1]}
     return _checked(Pages(data, None, None, None, key_offset, key_gain, json.dumps(layout)))
@@ -97,8 +97,8 @@ def wrapped_pages(
 
 def _checked(pages: Pages) -> Pages:
     cache_struct(pages)
-    # Or torch.compile's CUDA graphs would copy the cache in at every replay. The public
-    # mark_static_address sets just this, but importing it takes seconds.
+    # Without this mark, torch.compile's CUDA graphs copy the cache in at every replay. The public
+    # mark_static_address sets the same attribute, but importing it takes seconds.
     for tensor in pages:
         if isinstance(tensor, Tensor):
             vars(tensor)["_dynamo_static_input_type"] = "unguarded"

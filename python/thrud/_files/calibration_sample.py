@@ -5,13 +5,13 @@ import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-PIECES = 32
-PIECE_TOKENS = 16
+SNIPPETS = 32
+SNIPPET_TOKENS = 16
 
 # One id repeated, as from a tokenizer that knows none of the words, calibrates badly.
 _FEWEST_DISTINCT_IDS = 4
 
-# One passage a piece, in many styles, so that no single kind of text sets the statistics.
+# One passage a snippet, in many styles, so that no single kind of text sets the statistics.
 _PASSAGES = (
     "The ferry left at dawn, and by noon the island was only a grey line behind the gulls.",
     "def median(values):\n    ordered = sorted(values)\n    return ordered[len(ordered) // 2]\n",
@@ -48,7 +48,7 @@ _PASSAGES = (
 )
 
 
-class Piece(NamedTuple):
+class Snippet(NamedTuple):
     """A short sequence to run by itself, with its tokens at `start`, `start + 1` and so on."""
 
     token_ids: list[int]
@@ -56,7 +56,7 @@ class Piece(NamedTuple):
 
 
 def spread_starts(generator: random.Random, count: int, latest: int) -> list[int]:
-    """One at 0, and the rest at random."""
+    """First positions for the sample: one is 0, and the rest are random."""
     return [0] + [generator.randint(0, latest) for _ in range(count - 1)]
 
 
@@ -65,23 +65,23 @@ def calibration_sample(
     vocab_size: int,
     max_positions: int,
     encode: Callable[[str], Sequence[int]] | None = None,
-) -> list[Piece]:
-    """Returns `PIECES` pieces of equal length, the same on every call.
+) -> list[Snippet]:
+    """Returns `SNIPPETS` snippets of equal length, the same on every call.
 
-    RoPE turns a key's channels with its position, so the pieces start at random places below
+    RoPE turns a key's channels with its position, so the snippets start at random places below
     `max_positions`; even spacing would alias with the rotation. The first starts at 0. Each is a
     sequence of its own, so the sample holds first tokens, whose keys are unlike all others.
 
     `encode` is a tokenizer's. Without it the ids are random, which calibrates nearly as well.
     """
     generator = random.Random(0)
-    length = min(PIECE_TOKENS, max_positions)
-    starts = spread_starts(generator, PIECES, max_positions - length)
-    pieces = []
+    length = min(SNIPPET_TOKENS, max_positions)
+    starts = spread_starts(generator, SNIPPETS, max_positions - length)
+    snippets = []
     for start, passage in zip(starts, itertools.cycle(_PASSAGES)):
         text_ids = [i for i in encode(passage) if 0 <= i < vocab_size] if encode else []
         if len(set(text_ids)) < _FEWEST_DISTINCT_IDS:
             text_ids = []
         random_ids = [generator.randrange(vocab_size) for _ in range(length)]
-        pieces.append(Piece((text_ids + random_ids)[:length], start))
-    return pieces
+        snippets.append(Snippet((text_ids + random_ids)[:length], start))
+    return snippets

@@ -39,11 +39,11 @@ def generate(
     check_model_exists(model)
     from thrud.tools.generate.reply import stream_reply
 
-    pieces: list[str] = []
+    parts: list[str] = []
     report = stream_reply(
         model,
         text,
-        write=pieces.append if as_json else lambda piece: print(piece, end="", flush=True),
+        write=parts.append if as_json else lambda part: print(part, end="", flush=True),
         format=kv,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -52,7 +52,7 @@ def generate(
         device=device,
     )
     if as_json:
-        print(to_json("thrud generate", {"model": model, "reply": "".join(pieces)} | vars(report)))
+        print(to_json("thrud generate", {"model": model, "reply": "".join(parts)} | vars(report)))
         return
     print(flush=True)
     speed = f"first after {report.first_token_seconds:.2f} s"

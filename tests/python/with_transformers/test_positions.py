@@ -42,7 +42,7 @@ def test_other_names_for_the_length():
 
 def test_the_calibration_sample_reaches_the_scaled_positions():
     model = random_model("llama", rope_scaling=dict(YARN))
-    assert 3 * 1024 < max(piece.start for piece in sample(model.model, None)) < 4 * 1024
+    assert 3 * 1024 < max(snippet.start for snippet in sample(model.model, None)) < 4 * 1024
 
 
 def test_the_commands_reach_them(tmp_path):

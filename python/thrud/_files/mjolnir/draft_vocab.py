@@ -8,7 +8,7 @@ _VERSION = "1"
 
 
 def is_draft_vocab(document: Mapping[str, Any]) -> bool:
-    """Whether this is one. Its `tokens` and `model` then mean what they do in Thrud's file."""
+    """Whether the document is Mjolnir's. Its `tokens` and `model` then mean what ours do."""
     family, _, version = str(document.get("format")).partition("/")
     if family == _FAMILY and version != _VERSION:
         raise ValueError(f"it is {document['format']}, and this release reads {_FAMILY}/{_VERSION}")

@@ -41,7 +41,7 @@ class Folder:
         return next((path for path in self.draft_vocab_places if path.is_file()), None)
 
     def expand(self, value: str) -> str:
-        """A value of `.env`."""
+        """Turns the paths and `{configs}` in a value of `.env` into local paths."""
         return self.local(value).replace("{configs}", str(self._model))
 
     def local(self, text: str) -> str:

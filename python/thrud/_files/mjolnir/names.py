@@ -26,7 +26,7 @@ _MEANINGS = {
 
 class Translation(NamedTuple):
     values: dict[str, str]  # Thrud's variables that Mjolnir's set.
-    origins: dict[str, str]  # For each of those, the name that it was given by.
+    origins: dict[str, str]  # The Mjolnir variable that set each of them.
     ignored: list[str]
 
     @property
@@ -40,7 +40,7 @@ def is_variable(name: str) -> bool:
 
 
 def translate(environment: Mapping[str, str]) -> Translation:
-    """Thrud's own name wins over Mjolnir's, and that over its older spelling."""
+    """A THRUD_ variable wins over Mjolnir's, and Mjolnir's wins over its older spelling."""
     theirs = {k: v.strip() for k, v in environment.items() if is_variable(k) and v.strip()}
     values, origins = {}, {}
     for name, ours in _MEANINGS.items():

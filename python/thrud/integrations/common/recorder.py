@@ -8,17 +8,17 @@ import thrud
 
 
 class Placement(NamedTuple):
-    """Where the pieces of one calibration step lie. Both tensors are indexed by vLLM's page id."""
+    """Where one calibration step's snippets lie. Both tensors are indexed by vLLM's page id."""
 
-    piece: Tensor  # Which of the step's pieces owns the page, or -1.
-    origin: Tensor  # The position of the page's first token, counted from that piece's start.
+    snippet: Tensor  # Which of the step's snippets owns the page, or -1.
+    origin: Tensor  # The position of the page's first token, counted from that snippet's start.
 
 
 class Recorder:
-    """Keeps each piece in one page of a small 16-bit cache.
+    """Keeps each snippet in one page of a small 16-bit cache.
 
-    To vLLM a piece is the end of a long prompt, which puts it at its position. The rest of that
-    prompt does not exist, so attention here sees the piece alone.
+    To vLLM a snippet is the end of a long prompt, which puts it at its position. The rest of that
+    prompt does not exist, so attention here sees the snippet alone.
     """
 
     def __init__(self, cache: thrud.PagedCache) -> None:
@@ -30,18 +30,18 @@ class Recorder:
         self._placement = placement
         self._page_size = page_size
         self._parts = page_size // kernel_page_size
-        self._lengths = placement.piece.new_zeros(self._cache.num_pages)
+        self._lengths = placement.snippet.new_zeros(self._cache.num_pages)
         self._cache.data.zero_()
 
     def append(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         span = self._cache.page_size
         pages = slots.clamp(min=0) // self._page_size  # Padding joins the null page.
-        piece = self._placement.piece[pages]
+        snippet = self._placement.snippet[pages]
         position = self._placement.origin[pages] + slots % self._page_size
-        real = (piece >= 0) & (position >= 0) & (position < span)
-        k, v, piece, position = k[real], v[real], piece[real], position[real]
-        self._cache.append(k, v, piece * span + position)
-        self._lengths.scatter_reduce_(0, piece, position + 1, "amax")
+        real = (snippet >= 0) & (position >= 0) & (position < span)
+        k, v, snippet, position = k[real], v[real], snippet[real], position[real]
+        self._cache.append(k, v, snippet * span + position)
+        self._lengths.scatter_reduce_(0, snippet, position + 1, "amax")
         self._sums.add(k=k)
 
     def context_for(
@@ -52,8 +52,8 @@ class Recorder:
         page_table = page_table // self._parts
         # A row may end in page ids left by an earlier step, but its first real page is its own.
         first = (page_table > 0).byte().argmax(dim=1, keepdim=True)
-        piece = self._placement.piece[page_table.gather(1, first).long()].clamp(min=0)
-        return self._cache, piece.int(), self._lengths[piece[:, 0]].int()
+        snippet = self._placement.snippet[page_table.gather(1, first).long()].clamp(min=0)
+        return self._cache, snippet.int(), self._lengths[snippet[:, 0]].int()
 
     def fit(self) -> thrud.Calibration:
         return self._sums.fit()

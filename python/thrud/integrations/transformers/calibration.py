@@ -13,7 +13,7 @@ from transformers.utils import logging
 import thrud
 from thrud import UnsupportedError
 from thrud._files.calibration_file import Source
-from thrud._files.calibration_sample import Piece, calibration_sample
+from thrud._files.calibration_sample import Snippet, calibration_sample
 from thrud._files.identity import Identity, sketch
 from thrud._files.own_sample import spread
 from thrud.integrations.common.layers import AttentionLayer, obstacle
@@ -36,7 +36,7 @@ class Recipe:
     """All that a calibration needs, so that it can be repeated when the weights change."""
 
     format: str
-    pieces: list[Piece]
+    snippets: list[Snippet]
     file: Source | None
     stock: str  # "sdpa" or "eager", for the layers that Thrud cannot serve.
 
@@ -63,10 +63,10 @@ _run: ContextVar[_Run] = ContextVar("thrud_calibration")
 
 @torch.no_grad()
 def calibrate(decoder: PreTrainedModel, recipe: Recipe) -> Findings:
-    pieces = recipe.pieces
+    snippets = recipe.snippets
     if recipe.file is not None or not thrud.is_packed(recipe.format):
-        pieces = pieces[:1]  # Nothing to fit: the run only finds the modules.
-    inputs = as_batch(pieces, input_device(decoder))
+        snippets = snippets[:1]  # Nothing to fit: the run only finds the modules.
+    inputs = as_batch(snippets, input_device(decoder))
     inputs["input_ids"] %= decoder.config.vocab_size  # It may have shrunk since the sample was cut.
     with ExitStack() as after:
         after.enter_context(evaluating(decoder))
@@ -101,7 +101,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 def sample(
     decoder: PreTrainedModel, tokenizer: Any, own_tokens: Sequence[Sequence[int]] | None = None
-) -> list[Piece]:
+) -> list[Snippet]:
     positions = max_positions(decoder.config)
     if own_tokens is not None:
         return spread(own_tokens, positions)
@@ -116,9 +116,9 @@ def max_positions(config: Any) -> int:
     return model_positions(config) or _DEFAULT_POSITIONS
 
 
-def as_batch(pieces: Sequence[Piece], device: torch.device) -> dict[str, torch.Tensor]:
-    token_ids = torch.tensor([piece.token_ids for piece in pieces], device=device)
-    starts = torch.tensor([[piece.start] for piece in pieces], device=device)
+def as_batch(snippets: Sequence[Snippet], device: torch.device) -> dict[str, torch.Tensor]:
+    token_ids = torch.tensor([snippet.token_ids for snippet in snippets], device=device)
+    starts = torch.tensor([[snippet.start] for snippet in snippets], device=device)
     positions = starts + torch.arange(token_ids.shape[1], device=device)
     return {"input_ids": token_ids, "position_ids": positions}
 

@@ -184,8 +184,8 @@ def _switch(
     if hooks.uses_thrud(decoder):
         previous = before.previous if before else None
     can_sdpa = decoder._supports_sdpa and previous != "eager"
-    pieces = sample(decoder, tokenizer, own_tokens)
-    recipe = Recipe(format, pieces, file, "sdpa" if can_sdpa else "eager")
+    snippets = sample(decoder, tokenizer, own_tokens)
+    recipe = Recipe(format, snippets, file, "sdpa" if can_sdpa else "eager")
 
     found = calibrate(decoder, recipe)
     _check_findings(found, fallback)

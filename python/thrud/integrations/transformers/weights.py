@@ -17,12 +17,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import thrud
-from thrud._files.calibration_sample import PIECE_TOKENS, calibration_sample
+from thrud._files.calibration_sample import SNIPPET_TOKENS, calibration_sample
 from thrud.integrations.common import swaps
 from thrud.integrations.transformers.calibration import input_device, local_tokenizer
 
-_CHECKED_PIECES = 8
-_PIECES_A_CALL = 2  # Bounds the logits.
+_CHECKED_SNIPPETS = 8
+_SNIPPETS_A_CALL = 2  # Bounds the logits.
 _ROWS_A_SLICE = 1024
 
 
@@ -201,11 +201,11 @@ def _convert(
     sample = _sample(model, head, tokenizer)
     with ExitStack() as trial, _evaluating(model):
         corrected = format in swaps.CORRECTED_HEAD_FORMATS
-        mean = _mean_state(model, head, sample[_CHECKED_PIECES:]) if corrected else None
+        mean = _mean_state(model, head, sample[_CHECKED_SNIPPETS:]) if corrected else None
         _set_tensors(head, trial, **_buffers(head.weight, format, mean))
         trial.callback(setattr, head, "format", getattr(head, "format", format))
         head.format, head._made_from = format, _stamp(head.weight)
-        if reason := swaps.poor_head(format, _measure(model, head, sample[:_CHECKED_PIECES])):
+        if reason := swaps.poor_head(format, _measure(model, head, sample[:_CHECKED_SNIPPETS])):
             return reason
         undo.push(trial.pop_all())
     _make_quantized(model, head, undo)
@@ -244,12 +244,12 @@ def _stamp(weight: torch.Tensor) -> tuple[int, ...]:
 def _sample(model: PreTrainedModel, head: nn.Module, tokenizer: Any) -> torch.Tensor:
     """Text, since the harm of rounding depends on the few huge channels of real hidden states."""
     tokenizer = local_tokenizer(model) if tokenizer is None else tokenizer
-    pieces = calibration_sample(
+    snippets = calibration_sample(
         vocab_size=len(head.get_parameter("weight")),
-        max_positions=PIECE_TOKENS,
+        max_positions=SNIPPET_TOKENS,
         encode=None if tokenizer is None else tokenizer.encode,
     )
-    return torch.tensor([piece.token_ids for piece in pieces], device=input_device(model))
+    return torch.tensor([snippet.token_ids for snippet in snippets], device=input_device(model))
 
 
 @contextlib.contextmanager
@@ -276,7 +276,7 @@ def _mean_state(model: PreTrainedModel, head: nn.Module, sample: torch.Tensor) -
 
 def _measure(model: PreTrainedModel, head: nn.Module, sample: torch.Tensor) -> float:
     divergences = []
-    for token_ids in sample.split(_PIECES_A_CALL):
+    for token_ids in sample.split(_SNIPPETS_A_CALL):
         exact = model(input_ids=token_ids, use_cache=False).logits
         with ExitStack() as swapped:
             _set_class(head, QuantizedHead, swapped)

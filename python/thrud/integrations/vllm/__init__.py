@@ -51,7 +51,7 @@ def save_calibration(llm: "LLM", path: str | os.PathLike[str]) -> None:
 def _register_once() -> None:
     import vllm
 
-    # A build from an untagged checkout has no release number, and is given the benefit.
+    # A build from an untagged checkout has no release number, so it is assumed to be new.
     release = re.match(r"(\d+)\.(\d+)\.\d", vllm.__version__)
     if release and (int(release[1]), int(release[2])) < _OLDEST_VLLM:
         _refuse_when_selected(vllm.__version__)

@@ -18,18 +18,18 @@ from vllm.v1.worker.gpu import warmup
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 import thrud
-from thrud._files.calibration_sample import Piece, calibration_sample
+from thrud._files.calibration_sample import Snippet, calibration_sample
 from thrud._files.own_sample import spread
 from thrud.integrations.common.layers import PAGE_UNIT
 from thrud.integrations.common.recorder import Placement
 from thrud.integrations.vllm.settings import OWN_TOKENS
 
-_MOST_PIECES_A_STEP = 8
+_MOST_SNIPPETS_A_STEP = 8
 
 
 class SampleRun:
     def __init__(self, worker: Any, *, positions: int | None = None) -> None:
-        """The pieces lie below `positions`, or anywhere in the model's context."""
+        """The snippets lie below `positions`, or anywhere in the model's context."""
         self._worker = worker
         self._runner = runner = worker.model_runner
         config = worker.vllm_config
@@ -38,19 +38,19 @@ class SampleRun:
         longest = runner.max_num_tokens - draft_slots
         served = max(config.model_config.max_model_len - drafted, 1)
         sample = _sample(config, min(served, positions or served))
-        self._pieces = [Piece(piece.token_ids[:longest], piece.start) for piece in sample]
-        length = len(self._pieces[0].token_ids)
+        self._snippets = [Snippet(snippet.token_ids[:longest], snippet.start) for snippet in sample]
+        length = len(self._snippets[0].token_ids)
 
         self._page_sizes: list[int] = runner.block_tables.block_sizes
         self._group_pages = [
-            max(len(self._columns(piece, group)) for piece in self._pieces)
+            max(len(self._columns(snippet, group)) for snippet in self._snippets)
             for group in range(len(self._page_sizes))
         ]
         extensible = getattr(runner, "extensible_kv_cache", None)
         pages = runner.kv_cache_config.num_blocks
         pages = min(pages, extensible.warmup_committable_blocks) if extensible else pages
         self.batch: int = min(
-            _MOST_PIECES_A_STEP,
+            _MOST_SNIPPETS_A_STEP,
             runner.max_num_reqs,
             max(1, runner.max_num_tokens // (length + drafted)),
             (pages - 1) // sum(self._group_pages),
@@ -63,15 +63,15 @@ class SampleRun:
         self._pages = 1 + self.batch * sum(self._group_pages)
         if extensible:
             extensible.commit(self._pages)
-        self.span: int = round_up(length + drafted, PAGE_UNIT)  # A piece and its drafts.
-        self.tokens = length * len(self._pieces)
+        self.span: int = round_up(length + drafted, PAGE_UNIT)  # A snippet and its drafts.
+        self.tokens = length * len(self._snippets)
 
     def steps(self) -> Iterator[Placement]:
         """Yields each step's placement, and runs that step when asked for the next."""
         self._clear_pages()
         with self._unobserved(), self._without_graphs():
-            for first in range(0, len(self._pieces), self.batch):
-                step, placement = self._schedule(self._pieces[first : first + self.batch])
+            for first in range(0, len(self._snippets), self.batch):
+                step, placement = self._schedule(self._snippets[first : first + self.batch])
                 yield placement
                 self._worker.execute_model(step)
                 self._worker.sample_tokens(None)
@@ -85,7 +85,7 @@ class SampleRun:
         return next(size for group, size in groups if layer_name in group.layer_names)
 
     def _clear_pages(self) -> None:
-        """A piece has no past, so a state or an unpacked layer must read zeros in its place."""
+        """A snippet has no past, so a state or an unpacked layer must read zeros in its place."""
         blocks = self._runner.kv_cache_config.num_blocks
         for layer in self._worker.vllm_config.compilation_config.static_forward_context.values():
             memory = getattr(layer, "kv_cache", ())
@@ -121,17 +121,17 @@ class SampleRun:
         if hasattr(runner.speculator, "reset_state"):
             runner.speculator.reset_state()
 
-    def _columns(self, piece: Piece, group: int) -> range:
-        """The columns of a group's page table that the piece touches. The others stay null."""
+    def _columns(self, snippet: Snippet, group: int) -> range:
+        """The columns of a group's page table that the snippet touches. The others stay null."""
         cache_group = self._runner.kv_cache_config.kv_cache_groups[group]
         end = warmup._warmup_block_counter(self._runner)(
-            piece.start + len(piece.token_ids),
+            snippet.start + len(snippet.token_ids),
             getattr(cache_group, "kv_cache_spec", cache_group),  # A spec before vLLM 0.35.
         )
         # Linear attention reads its state from the page of the token before.
-        return range(min(max(piece.start - 1, 0) // self._page_sizes[group], end - 1), end)
+        return range(min(max(snippet.start - 1, 0) // self._page_sizes[group], end - 1), end)
 
-    def _schedule(self, pieces: Sequence[Piece]) -> tuple[SchedulerOutput, Placement]:
+    def _schedule(self, snippets: Sequence[Snippet]) -> tuple[SchedulerOutput, Placement]:
         step = SchedulerOutput.make_empty()
         config = self._worker.vllm_config
         step.num_spec_tokens_to_schedule = getattr(
@@ -140,23 +140,23 @@ class SampleRun:
         owners, origins = [-1] * self._pages, [0] * self._pages
         # A page serves one group throughout, so no state is read from another kind's bytes.
         free = 1
-        for index, piece in enumerate(pieces):
+        for index, snippet in enumerate(snippets):
             tables = []
             for group, page_size in enumerate(self._page_sizes):
-                columns = self._columns(piece, group)
+                columns = self._columns(snippet, group)
                 tables.append([0] * columns.start + list(range(free, free + len(columns))))
                 for page, column in enumerate(columns, free):
-                    owners[page], origins[page] = index, column * page_size - piece.start
+                    owners[page], origins[page] = index, column * page_size - snippet.start
                 free += self._group_pages[group]
             name = f"_thrud_calibration_{index}_"
-            step.scheduled_new_reqs.append(_request(name, piece, tuple(tables)))
-            step.num_scheduled_tokens[name] = len(piece.token_ids)
+            step.scheduled_new_reqs.append(_request(name, snippet, tuple(tables)))
+            step.num_scheduled_tokens[name] = len(snippet.token_ids)
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
         device = self._runner.device
         return step, Placement(*(torch.tensor(x, device=device) for x in (owners, origins)))
 
 
-def _sample(config: VllmConfig, positions: int) -> list[Piece]:
+def _sample(config: VllmConfig, positions: int) -> list[Snippet]:
     if isinstance(extra := config.additional_config, dict) and OWN_TOKENS in extra:
         return spread(extra[OWN_TOKENS], positions)
     model = config.model_config
@@ -168,13 +168,13 @@ def _sample(config: VllmConfig, positions: int) -> list[Piece]:
     )
 
 
-def _request(name: str, piece: Piece, tables: tuple[list[int], ...]) -> NewRequestData:
-    tokens = [0] * piece.start + piece.token_ids
+def _request(name: str, snippet: Snippet, tables: tuple[list[int], ...]) -> NewRequestData:
+    tokens = [0] * snippet.start + snippet.token_ids
     return NewRequestData(
         req_id=name,
         prompt_token_ids=tokens,
         prefill_token_ids=tokens,
-        num_computed_tokens=piece.start,
+        num_computed_tokens=snippet.start,
         block_ids=tables,
         sampling_params=SamplingParams(temperature=0, max_tokens=2),
         pooling_params=None,

@@ -6,7 +6,7 @@ from typing import Any
 from thrud.tools.accuracy.report import Report, Row
 from thrud.tools.common.figures import drawing, literal
 
-# Told apart with any colour vision.
+# Colour-blind readers can tell these apart.
 _COLOURS = "#999999", "#e69f00", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#000000"
 _MARKERS = {"early": "o", "late": "s", "long": "^"}
 

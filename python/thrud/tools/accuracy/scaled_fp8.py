@@ -13,7 +13,8 @@ from thrud.integrations.transformers.cache import Storage
 from thrud.integrations.transformers.calibration import as_batch, sample
 from thrud.integrations.transformers.layout import PAGE_SIZE
 
-# Half of e4m3's largest value: other text will pass the sample's, and a float loses nothing by it.
+# Half of e4m3's largest value, since other text will exceed the sample's peak. The room is free:
+# a floating-point format is as precise at half the scale.
 _SAMPLE_PEAK = 224
 
 

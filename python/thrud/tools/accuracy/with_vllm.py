@@ -54,7 +54,7 @@ def measure(launch: Launch, request: Request, *, progress: Progress = lambda *_:
 
     token_ids, passages = request.passages(
         cached_tokenizer_from_config(model),
-        positions=model.max_model_len - 2,  # The last scored token's successor, and one reply.
+        positions=model.max_model_len - 2,  # Room for the last predicted token, and a reply.
         usual_context=_USUAL_CONTEXT,
         late=False,
     )

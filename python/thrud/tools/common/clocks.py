@@ -33,7 +33,7 @@ class WallClock:
                 break
             for call, own in zip(calls, times, strict=True):
                 start = time.perf_counter()
-                call(turn + 1)  # The check has just read copy 0.
+                call(turn + 1)  # Copy 0 is warm from the check of the result.
                 own.append(time.perf_counter() - start)
         return [(min(own) if rough else statistics.median(own)) * 1e6 for own in times]
 

@@ -47,7 +47,7 @@ class Bench:
         return values.normal_(0, deviation, generator=self._generator)
 
     def copies(self, shape: Shape, count: int | None = None) -> list[Tensor]:
-        """One for each call, or as many as are far larger than any cache."""
+        """Copies of a weight: one for each call, or enough to far exceed the processor's caches."""
         enough = (2 << 30) if self.gpu else (256 << 20)
         count = count or min(max(enough // (2 * shape.n * shape.k), 1), CALLS)
         first = self.normal(shape.n, shape.k, deviation=shape.k**-0.5)
@@ -61,7 +61,7 @@ def check_rows(rows: Iterable[int]) -> None:
 
 
 def check_product(name: str, y: Tensor, x: Tensor, weight: Weight) -> None:
-    """Holds a spread of y's columns to float64."""
+    """Compares evenly spaced columns of y with the product in float64."""
     n = weight.shape[0]
     columns = torch.linspace(0, n - 1, min(n, _CHECKED_COLUMNS), dtype=torch.float64)
     columns = columns.long().to(y.device)

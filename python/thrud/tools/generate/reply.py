@@ -28,15 +28,15 @@ class Report:
     tokens_per_second: float | None  # After the first token, so None for a reply of one.
     format: str
     kernel: str  # The one that served the reply's tokens.
-    cache_bytes: int  # Of all allocated pages.
-    bf16_bytes: int  # Of the same pages in bf16.
+    cache_bytes: int  # The size of all allocated pages.
+    bf16_bytes: int  # The size of the same pages in bf16.
 
 
 class _TimedStreamer(TextStreamer):
     def __init__(self, tokenizer: Any, write: Callable[[str], object]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.write = write
-        self.times: list[float] = []  # Of the prompt, then of each new token.
+        self.times: list[float] = []  # When the prompt came, and then each new token.
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
@@ -58,7 +58,7 @@ def stream_reply(
     chat: bool = True,
     device: str | None = None,
 ) -> Report:
-    """Loads the model `name` (a hub name or a folder), and gives `write` its reply in pieces."""
+    """Loads the model `name` (a hub name or a folder), and gives `write` its reply as it comes."""
     format = format.lower()
     if format not in thrud.formats():
         raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")

@@ -33,7 +33,7 @@ class Plan:
     options_file: Path | None  # Where the command expects it.
     notes: list[str]
     model: str
-    uses_thrud: bool  # Its attention, that is.
+    uses_thrud: bool  # Whether Thrud is the attention backend.
 
 
 def plan(

@@ -16,8 +16,6 @@ from thrud.tools.common.results import Speed
 from thrud.tools.verify import attention, linear
 from thrud.tools.verify.scene import TOLERANCE, Scene
 
-HEAD_DIMS = 64, 128, 256
-
 
 @dataclass(frozen=True)
 class Check:
@@ -61,7 +59,7 @@ def run(
         torch.cuda.set_device(where)
     for format in formats:
         progress(format)
-        for head_dim in HEAD_DIMS:
+        for head_dim in thrud.head_dims(format):
             scene = Scene(format, head_dim, where)
             for feature, check in attention.checks(scene).items():
                 report.checks.append(_attempt("attention", feature, format, f"d{head_dim}", check))

@@ -76,7 +76,7 @@ class Scene:
 
 
 def step_error(out: Tensor, lse: Tensor, step: dict[str, Any]) -> float:
-    """Of the worst row, over all its heads."""
+    """The relative error of the worst row, over all its heads."""
     exact, exact_lse = thrud.reference_attention(**step)
     if not torch.allclose(lse.cpu().double(), exact_lse, rtol=0.002, atol=0.02):
         raise ArithmeticError("the log of a denominator is wrong")

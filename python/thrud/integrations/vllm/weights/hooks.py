@@ -14,7 +14,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 import thrud
-from thrud._files.calibration_sample import PIECE_TOKENS
+from thrud._files.calibration_sample import SNIPPET_TOKENS
 from thrud.integrations.vllm import banner
 from thrud.integrations.vllm.settings import DRAFT_VOCAB, selects_thrud, weight_option
 from thrud.integrations.vllm.weights import conversion, drafter, linears, stored_rows
@@ -116,7 +116,7 @@ class WeightHooks:
 
             for _, trial in trials:
                 trial.record()
-            for _ in SampleRun(self._worker, positions=PIECE_TOKENS).steps():
+            for _ in SampleRun(self._worker, positions=SNIPPET_TOKENS).steps():
                 pass
         for label, trial in trials:
             try:

@@ -36,11 +36,11 @@ class Heads(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Equal requests."""
+    """Those requests of a batch that have one length and one number of query tokens."""
 
     requests: int
     length: int  # This step's tokens included.
-    rows: int  # Query tokens of each; in a Batch, 0 leaves them to the case.
+    rows: int  # Each request's query tokens. In a Batch, 0 means the case's q_len.
 
 
 class Batch(NamedTuple):
@@ -119,7 +119,7 @@ class Case:
 
     @property
     def flops(self) -> int:
-        """Of q.k and p.v, over the pairs that the mask shows."""
+        """The arithmetic of q.k and p.v, counting only the scores that the mask shows."""
         pairs = sum(
             requests * min(length - row, self.window or length)
             for requests, length, rows in self.parts

@@ -9,7 +9,7 @@ from thrud.tools.bench.attention.report import Times
 from thrud.tools.bench.attention.results import Results
 from thrud.tools.common.figures import drawing, literal
 
-_COLOURS = "#0072b2", "#e69f00", "#999999", "#009e73"  # Told apart with any colour vision.
+_COLOURS = "#0072b2", "#e69f00", "#999999", "#009e73"  # Colour-blind readers can tell these apart.
 
 
 def draw(results: Results, path: Path) -> None:

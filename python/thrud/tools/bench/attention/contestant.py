@@ -59,7 +59,7 @@ class Caches:
 
     def kernel_name(self, case: Case, variant: Variant) -> str:
         if len(set(case.rows)) > 1:
-            return ""  # Several may run.
+            return ""  # Requests of different sizes may run different kernels.
         return thrud.kernel_name(
             requests=len(case.rows), q_len=case.rows[0], **self._shape(case, variant)
         )
@@ -114,7 +114,7 @@ class Caches:
             step = problem.newest(case.rows)[rows]
             k, v = problem.k[step].to(self._dtype), problem.v[step].to(self._dtype)
             options |= {"k": k, "v": v, "slots": self._paging.slots[step]}
-            # The check, on copy 0, then passes only if the call stores them.
+            # Erase these tokens from copy 0, so that its check passes only if the call appends.
             self._caches[0].append(torch.zeros_like(k), torch.zeros_like(v), options["slots"])
         if variant.preallocated:
             size = thrud.workspace_size(

@@ -18,7 +18,8 @@ def model_layers(
             obstacles.append(reasons[0])
         else:
             heads = Heads(layer.q_heads, layer.kv_heads, layer.head_dim)
-            served.append((heads, layer.window or layer.chunk))  # A full chunk reads as much.
+            # Chunked attention reads at most what a window of the same size does.
+            served.append((heads, layer.window or layer.chunk))
     if not served:
         cause = f"Thrud cannot serve {obstacles[0]}" if obstacles else "it has no attention"
         raise ValueError(f"{name} has no layer to time: {cause}")

@@ -69,10 +69,10 @@ def _sm_count(device: torch.device) -> int:
 
 
 def split_counts(case: Case, sm_count: int) -> list[int]:
-    """Into how many pieces to try cutting the longest request."""
+    """The split-KV counts to try for the longest request."""
     longest = max(case.lengths)
 
-    # The thread blocks that each piece brings, if shorter requests get pieces of the same length.
+    # The thread blocks that each split adds, if shorter requests get splits of the same length.
     blocks = case.heads.kv_heads * sum(
         requests * length / longest * math.ceil(rows * case.heads.group / 128)
         for requests, length, rows in case.parts
@@ -173,7 +173,7 @@ def _flashinfer_fa2(caches: PeerCaches, case: Case) -> Settings:
 
 
 def _fa3_library() -> Path | None:
-    """Found without importing vLLM, which takes seconds."""
+    """Finds the library without importing vLLM, which takes seconds."""
     spec = find_spec("vllm")
     folders = (spec.submodule_search_locations if spec else None) or []
     files = (file for at in folders for file in Path(at).glob("vllm_flash_attn/_vllm_fa3_C*.so"))
@@ -280,7 +280,7 @@ PEERS = {
 
 
 def installed_peers(device: torch.device) -> list[str]:
-    """Those that are installed and made for this device."""
+    """The peers that are installed and made for this device."""
     if device.type == "cpu":
         return ["sdpa"]
     major, _ = torch.cuda.get_device_capability(device)

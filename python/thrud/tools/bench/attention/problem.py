@@ -17,7 +17,7 @@ Attend = Callable[[int], Sequence[Tensor]]
 
 # The newest values are larger, so that a wrong mask shows even behind a long context.
 _LOUD_TOKENS, _LOUDNESS = 8, 32
-_MAX_LOGITS = 1 << 27  # That the reference holds at once.
+_MAX_LOGITS = 1 << 27  # The reference holds no more than this many at once.
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -36,7 +36,7 @@ class Arena:
         self._budget = memory_bytes(device) // 4 if device.type == "cuda" else self._CPU_BYTES
 
     def copies(self, size: int) -> Tensor:
-        """uint8 [copies, size], over whatever was last handed out."""
+        """Returns uint8 [copies, size]. It reuses the memory that the last call returned."""
         count = min(math.ceil(self._budget / size), CALLS)
         if len(self._memory) < count * size:
             self._memory = self._memory.new_empty(0)
@@ -52,7 +52,7 @@ class Problem:
         self.device, self.arena, self.lengths = device, arena, case.lengths
         shape = 2, sum(self.lengths), case.heads.kv_heads, case.heads.head_dim
 
-        # The data, a cache, a float32 copy for the reference, and what the copy's making takes.
+        # 12 bytes a value cover the data, a cache, and the reference's copy and temporaries.
         if (needed := 12 * math.prod(shape)) > memory_bytes(device):
             raise MemoryError(f"batch {case.batch.name} needs {needed >> 30} GiB on {device}")
         torch.manual_seed(0)
@@ -130,8 +130,8 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     for head in range(kv_heads):
         keys, values = k[:, :, head].float(), v[:, :, head].float()
         for first in range(0, rows, step):
-            chunk = slice(first, first + step)
-            logits = torch.einsum("rngd,rtd->rngt", grouped[:, chunk, head], keys)
-            weights = logits.masked_fill_(hidden[chunk], -math.inf).softmax(-1)
-            out[:, chunk, head] = torch.einsum("rngt,rtd->rngd", weights, values)
+            some = slice(first, first + step)
+            logits = torch.einsum("rngd,rtd->rngt", grouped[:, some, head], keys)
+            weights = logits.masked_fill_(hidden[some], -math.inf).softmax(-1)
+            out[:, some, head] = torch.einsum("rngt,rtd->rngd", weights, values)
     return out.view(-1, q_heads, dim)

@@ -38,7 +38,7 @@ class Times:
         return self.suite.peer_format(format, self.results.gpu)
 
     def best_peer(self, case: Case, format: str) -> Measurement | None:
-        """The fastest that Thrud's `format` is held against."""
+        """The fastest of the peers that Thrud's `format` is compared with."""
         rows = self._rows[case, self.peer_format(format)]
         peers = [rows[name] for name in rows.keys() - {THRUD.name, PLAIN_READ}]
         return min(peers, key=lambda row: row.us or 0, default=None)
@@ -56,7 +56,7 @@ class Times:
         return None if us is None or work is None else max(us - work, 0)
 
     def excess(self, case: Case, format: str) -> float | None:
-        """The time, over what the bytes or the arithmetic, and the fixed cost, explain."""
+        """The call's time divided by its bound, which is its work plus the fixed cost."""
         work, fixed = self._work_us(case, format), self.fixed_cost(format)
         return (
             None if work is None or fixed is None else _ratio(self.us(case, format), work + fixed)

@@ -23,9 +23,9 @@ class Measurement:
     kernel: str  # A variant of Thrud, a peer, or PLAIN_READ.
     us: float | None = None  # None if it failed.
     error: float | None = None  # The worst request's relative L2 error.
-    bytes: int = 0  # Of the cache, that the call must read.
+    bytes: int = 0  # How much of the cache the call must read.
     setting: str = ""
-    tried: dict[str, float | str] = field(default_factory=dict)  # A rough time, or why not.
+    tried: dict[str, float | str] = field(default_factory=dict)  # Each setting's time or failure.
     failure: str = ""
     peer_us: float | None = None  # On the CPU: the peer's time, in turns with this call.
 

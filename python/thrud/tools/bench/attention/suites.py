@@ -104,12 +104,12 @@ class Suite(NamedTuple):
     cases: Callable[[Options, bool], Iterator[Case]]
     variants: tuple[Variant, ...] = (THRUD,)
     read: bool = False  # Also times a plain read.
-    peers: tuple[str, ...] = ()  # On the GPU. If there are any, SDPA is the CPU's.
+    peers: tuple[str, ...] = ()  # The GPU's. A suite that has any uses SDPA on the CPU.
     peers_use_fp8: bool = False  # Against Thrud's formats of 8 bits or fewer.
     host_time: bool = False
 
     def peer_format(self, format: str, gpu: bool) -> str:
-        """The format of the peers that one of Thrud's is held against."""
+        """The cache format of the peers that Thrud's `format` is compared with."""
         return "fp8" if gpu and self.peers_use_fp8 and format not in ("bf16", "fp16") else "bf16"
 
 

@@ -47,7 +47,7 @@ def measure(
 
 
 def decode_rate(replies: Sequence[RequestFuncOutput]) -> float:
-    """Not a sum of each reply's own rate, which would count requests that took turns twice."""
+    """Tokens a second over all replies. Adding their own rates would overstate turn-taking."""
     first = min(reply.start_time + reply.ttft for reply in replies)
     last = max(reply.start_time + reply.latency for reply in replies)
     return float(sum(reply.output_tokens - 1 for reply in replies) / (last - first))
@@ -76,7 +76,7 @@ class _Client:
         decodes = await self._send(prompts, tokens, salts)
         after, cache_tokens = await self._metrics()
         if any(reply.latency == reply.ttft for reply in decodes):
-            raise ValueError("a reply came in one piece, so raise --output-tokens to time it")
+            raise ValueError("a reply came all at once, so raise --output-tokens to time it")
         steps, drafted, accepted = (
             (after - before)[f"vllm:spec_decode_num_{name}_total"]
             for name in ("drafts", "draft_tokens", "accepted_tokens")
@@ -89,12 +89,12 @@ class _Client:
             cache_tokens=cache_tokens,
         )
 
-    async def _prompts(self, text: str, context: int, count: int, chunk: int) -> list[list[int]]:
+    async def _prompts(self, text: str, context: int, count: int, part: int) -> list[list[int]]:
         """Windows on the text, which is repeated if it is too short."""
         characters = 8 * (context + count * _TOKENS_BETWEEN_PROMPTS)
         ids: list[int] = []
-        for start in range(0, min(len(text), characters), chunk):  # A server limits each call.
-            body = {"model": self._model, "prompt": text[start : start + chunk]}
+        for start in range(0, min(len(text), characters), part):  # A server limits each call.
+            body = {"model": self._model, "prompt": text[start : start + part]}
             reply = await self._call("/tokenize", body | {"add_special_tokens": False})
             ids += (await reply.json())["tokens"]
         if not ids:

@@ -79,6 +79,6 @@ def compare(
 
 
 def _library_source() -> str:
-    """Megabytes of real code and prose that every machine has. Random ids are never accepted."""
+    """Real code and prose that every machine has. No draft is accepted after random ids."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     return "".join(file.read_text("utf-8", errors="replace") for file in files)

@@ -41,7 +41,7 @@ def presets() -> dict[str, str]:
 
 
 def is_config(target: str) -> bool:
-    """As opposed to a model. A model's folder may hold a config.yaml of its own."""
+    """Whether the target is a config, not a model. A model's folder may hold a config.yaml."""
     path = user_path(target)
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         return not any((path / name).exists() for name in ("config.json", "params.json"))

@@ -56,12 +56,12 @@ class Launch:
         return self.with_option("speculative-config", speculation if count else None)
 
     def baseline(self) -> "Launch":
-        """The same without Thrud, whose weight swaps need no backend and so no flag."""
+        """This set-up without Thrud, whose weight swaps need no backend and so no flag."""
         environment = self.environment | {"THRUD_DISABLE": "1"}
         return dataclasses.replace(self.on_stock_fp8(), environment=environment)
 
     def on_stock_fp8(self) -> "Launch":
-        """The same on vLLM's own choice of backend, with an fp8 cache."""
+        """This set-up on vLLM's own choice of backend, with an fp8 cache."""
         stock = dataclasses.replace(self, name="stock fp8").with_option("attention-backend", None)
         for key, names in (
             ("speculative-config", ("attention_backend", "kv_cache_dtype")),
@@ -72,7 +72,7 @@ class Launch:
         return stock.with_option("kv-cache-dtype", "fp8")
 
     def fitted_to_board(self) -> "Launch":
-        """With the defaults that a board needs, if this machine is one."""
+        """This set-up with the defaults that a board needs, if this machine is one."""
         environment = os.environ | self.environment
         launch, found = self, platforms.detect(None, environment)
         given = {*self.file_options, *self.flags, *environment}
@@ -85,7 +85,7 @@ class Launch:
         return launch
 
     def arguments(self, scratch: Path) -> list[str]:
-        """For `vllm serve`. The user's file stays as it is: a copy goes into `scratch`."""
+        """The words after `vllm serve`. They name a copy of the user's file, made in `scratch`."""
         words = [self.model] if self.model else []
         if self.file_options:
             copy = scratch / "config.yaml"
@@ -153,7 +153,7 @@ def _words(text: str) -> list[str]:
 
 
 def _flags(words: Sequence[str]) -> dict[str, list[str]]:
-    """By option name. A short flag whose long name we do not know, such as -tp, stays as typed."""
+    """Values by option name. A short flag of no known long name, such as -tp, stays as typed."""
     flags = {}
     for name, typed, values, _ in parse_flags(words):
         known = typed.startswith("--") or typed.partition(".")[0] in SHORT_FLAGS
