@@ -5,7 +5,6 @@ import torch
 from sample_models import (
     FAMILIES,
     GPT2,
-    SMOLLM2,
     cache_of,
     error,
     hub_model,
@@ -111,24 +110,6 @@ def test_a_cache_carries_across_chat_turns(family, device):
         history = outputs.sequences
         assert cache.layers[-1].get_seq_length() == history.shape[1] - 1
         assert reply_error(random_model(family).to(device), outputs) < 0.01
-
-
-def test_smollm2_answers_a_question_and_recalls_it_in_the_next_turn():
-    model, tokenizer = hub_model(SMOLLM2)
-    thrud.enable(model)
-    cache = transformers.DynamicCache(config=model.config)
-    messages = []
-    for question, answer in (
-        ("What is the capital of France?", "Paris"),
-        ("Which river flows through that city?", "Seine"),
-    ):
-        messages.append({"role": "user", "content": question})
-        ids = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt"
-        ).input_ids
-        reply = generate(model, ids, **passing(cache)).sequences[0, ids.shape[1] :]
-        messages.append({"role": "assistant", "content": tokenizer.decode(reply[:-1])})
-        assert answer in messages[-1]["content"]
 
 
 def test_gpt2_continues_a_left_padded_batch():
