@@ -37,9 +37,11 @@ void add_requests(const thrud_attention_args& args, AttentionProblem& problem) {
 }
 
 void add_options(const thrud_attention_args& args, AttentionProblem& problem) {
-  require(std::isfinite(args.scale), "scale is ", args.scale, " but must be finite");
-  require(std::isfinite(args.softcap) && args.softcap >= 0, "softcap is ", args.softcap,
-          " but must be finite and not negative");
+  // Nearer float's limit, a logit over the softcap underflows, and scale * log2(e) overflows.
+  constexpr float kLargest = 1e30F;
+  require(std::abs(args.scale) <= kLargest, "scale is ", args.scale, " but must be -1e30 to 1e30");
+  require(args.softcap == 0 || (args.softcap >= 1e-30F && args.softcap <= kLargest), "softcap is ",
+          args.softcap, " but must be 1e-30 to 1e30, or 0 for none");
   require(args.window >= 0, "window is negative (", args.window, ")");
   problem.scale =
       args.scale != 0 ? args.scale : 1 / std::sqrt(static_cast<float>(problem.cache.head_dim));

@@ -148,6 +148,8 @@ TEST_P(Errors, InRequestsAndOptions) {
           c.q.tokens = 130;
         }},
        {"scale is nan", [](Call& c) { c.args.scale = NAN; }},
+       {"scale is 1e+31", [](Call& c) { c.args.scale = 1e31F; }},
+       {"softcap is 1e+38", [](Call& c) { c.args.softcap = 1e38F; }},
        {"softcap is -1", [](Call& c) { c.args.softcap = -1; }},
        {"softcap is inf", [](Call& c) { c.args.softcap = INFINITY; }},
        {"window is negative", [](Call& c) { c.args.window = -1; }},

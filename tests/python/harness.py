@@ -123,7 +123,7 @@ def visible(rows, length, causal, window, tree):
         places[start:] = row_places = start + shown.sum(1) - 1
     if window is not None:
         seen &= (row_places[:, None] - places).abs() < window
-    return seen & (row_places >= 0)[:, None]
+    return seen
 
 
 def tree_of(parents):

@@ -58,7 +58,7 @@ SPOILT = [
     ("window", lambda q: -1, "window is -1"),
     ("softcap", lambda q: -1.0, "softcap is -1"),
     ("scale", lambda q: math.nan, "scale is nan"),
-    ("scale", lambda q: 1e39, r"scale is 1e\+39"),
+    ("scale", lambda q: 1e39, "scale is inf"),
 ]
 
 

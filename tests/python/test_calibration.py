@@ -1,6 +1,8 @@
 """Fitting calibrations, and what they do for a packed cache."""
 
+import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -103,3 +105,20 @@ def test_bad_calibrations_are_refused(offset, gain, message):
 def test_bad_samples_are_refused(q, k, message):
     with pytest.raises(ValueError, match=message):
         thrud.Calibration.fit(q, k)
+
+
+def test_threads_and_streams_may_share_sums(device):
+    sums = thrud.CalibrationSums(1, 64, device=device)
+    k = (torch.randn(512, 1, 64) + 3).to(device, torch.bfloat16)
+    alone = thrud.Calibration.fit(k, k)
+
+    def add_many(_):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            for _ in range(100):
+                sums.add(k, k)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_many, range(4)))
+    assert sums.tokens == 204_800
+    torch.testing.assert_close(sums.fit().offset, alone.offset)
+    assert copy.deepcopy(sums).tokens == 204_800

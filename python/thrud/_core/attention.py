@@ -16,7 +16,7 @@ from thrud._core.operators import is_traced, prepare_out
 from thrud._core.pages import Pages, cache_struct
 from thrud._core.scalars import INT32_MAX, flag, integer, real
 
-_FLOAT32_TINY, _FLOAT32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+_FLOAT32_TINY = torch.finfo(torch.float32).tiny
 
 _check_device_once = functools.cache(check_device)
 
@@ -155,7 +155,7 @@ def _attend(
         seq_lens=call.array("seq_lens", seq_lens, torch.int32, (requests,), "requests"),
     )
     if k is not None and v is not None:
-        args.k, args.v, args.slots = describe_new_tokens(call, pages, k, v, slots)
+        args.k, args.v, args.slots = describe_new_tokens(call, k, v, slots)
     elif k is not None or v is not None or slots is not None:
         raise ValueError("k and v go together, and slots needs both")
 
@@ -163,13 +163,10 @@ def _attend(
         shape = (requests + 1,)
         args.q_starts = call.array("q_starts", q_starts, torch.int32, shape, "requests + 1")
     if scale is not None:
-        if _FLOAT32_TINY <= abs(real("scale", scale)) <= _FLOAT32_MAX:
-            args.scale = scale
-        elif abs(scale) < _FLOAT32_TINY:
-            q = q * 0  # To C a scale of 0 means the default, so q makes the logits 0.
-            args.q = call.rows("q", q)
-        else:
-            raise ValueError(f"scale is {scale}, but must be a finite float32")
+        args.scale = scale = real("scale", scale)
+        if abs(scale) < _FLOAT32_TINY:  # To C a scale of 0 means the default.
+            q = q * 0
+            args.q, args.scale = call.rows("q", q), 0
     if max_q_len is not None:
         args.max_q_len = _token_count("max_q_len", max_q_len)
     if not causal:
@@ -183,10 +180,10 @@ def _attend(
         args.window = _token_count("window", window)
         if not args.window:  # To C, 0 means no window.
             raise ValueError(f"window is {window}, but must be at least 1, or None")
-    if softcap is not None and real("softcap", softcap) != 0:
-        if not _FLOAT32_TINY <= softcap <= _FLOAT32_MAX:
-            raise ValueError(f"softcap is {softcap}, but must be a positive float32, or None")
-        args.softcap = softcap
+    if softcap is not None:
+        args.softcap = real("softcap", softcap)
+        if softcap and not args.softcap:  # To C, 0 means no cap.
+            raise ValueError(f"softcap is {softcap}, which is 0 in float32")
     if sinks is not None:
         args.sinks = call.array("sinks", sinks, torch.float32, (q.shape[1],), "q_heads")
     if tree_mask is not None:
@@ -205,7 +202,7 @@ def _attend(
         tokens, q_heads, _ = q.shape
         sizes = q_heads, cache.kv_heads, cache.head_dim, requests, tokens
         size = workspace_bytes(sizing_context(device), cache.format, *sizes, batch_invariant)
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        workspace = page_table.new_empty((size + 3) // 4)  # int32. torch.empty takes longer.
         address = workspace.data_ptr()
     else:
         address, size = call.scratch("workspace", workspace)

@@ -252,11 +252,10 @@ class PagedCache:
 
 
 def describe_new_tokens(
-    call: Arguments, pages: Pages, k: Tensor, v: Tensor, slots: Tensor | None
+    call: Arguments, k: Tensor, v: Tensor, slots: Tensor | None
 ) -> tuple[int, int, int]:
-    """The addresses of k, v and slots, for a call that is about to store them."""
+    """The addresses of k, v and slots, as thrud_append and thrud_attention take them."""
     keys, values = call.rows("k", k), call.rows("v", v)
-    torch._C._increment_version((pages[0],) if pages[1] is None else pages[:2])  # For autograd.
     if slots is None:
         return keys, values, 0
     return keys, values, call.array("slots", slots, torch.int64, (k.shape[0],), "tokens")
@@ -265,7 +264,7 @@ def describe_new_tokens(
 def _append(pages: Pages, k: Tensor, v: Tensor, slots: Tensor) -> None:
     device, cache = pages[0].device, cache_struct(pages)
     call = Arguments(device)
-    new_tokens = describe_new_tokens(call, pages, k, v, slots)
+    new_tokens = describe_new_tokens(call, k, v, slots)
     library().thrud_append(context(device), addressof(cache), *new_tokens)
 
 

@@ -31,8 +31,13 @@ def int32(name: str, value: Any) -> int:
     return number
 
 
-def real(name: str, value: Any) -> Any:
-    """A float, an int or a tensor of one element."""
-    if type(value) is not float and (isinstance(value, bool) or not hasattr(value, "__float__")):
+def real(name: str, value: Any) -> float:
+    """Takes an int, or a tensor of one element, too."""
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    return value
+    try:
+        return float(value)
+    except (OverflowError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{name} must be one float: {error}") from None

@@ -58,7 +58,7 @@ class CalibrationFile:
         return digest.hexdigest()[:12]
 
     def expect_model(self, model: Identity, drafter: Identity | None = None) -> None:
-        """Another name only warns, since one model goes by many names and paths."""
+        """Refuses other weights. Another name only warns, since a model goes by many names."""
         if (layers := self._metadata.get("layers", str(model.layers))) != str(model.layers):
             raise self._error(f"it was made for {layers} layers, but the model has {model.layers}")
         self._check_weights(model, _WEIGHTS, "the model's")
