@@ -82,20 +82,21 @@ def sizing_context(device: torch.device) -> bytes:
 
 @_remembered
 def _rows(
-    name: str, data: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]
+    name: str, data: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...] | None
 ) -> Struct | None:
     """A thrud_tensor. None if rows share memory, since to C a stride of 0 means contiguous."""
     if len(shape) != 3:
         raise ValueError(f"{name} has shape {list(shape)}, not [tokens, heads, head_dim]")
     if dtype not in DTYPES:
         raise ValueError(f"{name} has dtype {dtype}, not bfloat16, float16 or float32")
-    (tokens, heads, dim), (token_stride, head_stride, last_stride) = shape, strides
+    tokens, heads, dim = shape
     if heads > INT32_MAX or dim > INT32_MAX:
         raise ValueError(f"{name} has shape {list(shape)}, which is too large")
     rows = structs.Tensor(dtype=DTYPES[dtype], data=data, tokens=tokens, heads=heads, dim=dim)
-    if 0 in shape:
+    if strides is None:
         return rows
-    if last_stride != 1 and dim > 1:
+    token_stride, head_stride, last_stride = strides
+    if last_stride != 1:
         raise ValueError(f"{name}'s last axis must be contiguous, but has stride {last_stride}")
     if (token_stride == 0 and tokens > 1) or (head_stride == 0 and heads > 1):
         return None
@@ -135,7 +136,8 @@ class Arguments:
             self._refuse_place(name, tensor)
         if (data := tensor.data_ptr()) < _LARGEST_STORAGE:
             address_of(name, tensor)
-        rows = _rows(name, data, tensor.dtype, tensor.shape, tensor.stride())
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        rows = _rows(name, data, tensor.dtype, tensor.shape, strides)
         if rows is None:
             if written:
                 raise ValueError(f"{name} is an expanded tensor, whose rows share memory")
