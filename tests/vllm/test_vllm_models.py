@@ -67,6 +67,22 @@ def test_a_hybrid_with_an_image_and_its_mtp_head(in_vllm, tmp_path):
     assert worst_gap(model, text.replies, auto_class=text_only) < 0.15
 
 
+def test_a_hybrid_keeps_its_prefix_cache_beside_a_drafter_of_another_head_size(in_vllm, tmp_path):
+    model = tiny_models.hybrid_with_vision(tmp_path / "model", mute_linear_attention=not ON_GPU)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    drafter = tiny_models.dspark_drafter(tmp_path / "drafter", layers=1, **heads)
+    options = {
+        "language_model_only": True,
+        "block_size": 16,
+        "speculative_config": {"method": "dspark", "model": drafter, "num_speculative_tokens": 7},
+        "additional_config": {"gdn_prefill_backend": "triton"},
+    }
+    prompt = engines.prompt_rounds(900)[1][0]
+    run = in_vllm(engines.generate, model, rounds=[[prompt], [prompt]], **options, **FP6)
+    assert run.replies[1].cached >= 900 - 2 * run.block_size > 400
+    assert worst_gap(model, run.replies, auto_class=transformers.AutoModelForImageTextToText) < 0.15
+
+
 @pytest.mark.skipif(not ON_GPU, reason="no stock backend runs on this CPU set-up")
 def test_another_head_size_is_served_by_a_stock_backend(in_vllm, tmp_path):
     model = tiny_models.qwen3(tmp_path, head_dim=96)

@@ -183,10 +183,10 @@ def eagle_drafter(folder, **changes):
     return str(folder)
 
 
-def dspark_drafter(folder, layers):
+def dspark_drafter(folder, layers, **changes):
     options = {"mask_token_id": 5, "markov_rank": 16, "target_layer_ids": [0, 1], "block_size": 7}
     options |= {"num_hidden_layers": layers, "enable_confidence_head": True}
-    config = transformers.Qwen3Config(**SHAPE | options)
+    config = transformers.Qwen3Config(**SHAPE | options | changes)
     torch.manual_seed(3)
     heads = {
         "confidence_head.proj.weight": _random(1, WIDTH),
