@@ -25,7 +25,7 @@ def run_in_torch(
         return None
     added = bias if residual is None else residual
     # torch does not notice every overlap, so an out that shares an input's storage is filled last.
-    shares = torch._C._is_alias_of
+    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
     shared = shares(out, x) or shares(out, weight)
     shared = shared or (added is not None and added is not out and shares(out, added))
     into = torch.empty_like(out) if shared else out

@@ -1,14 +1,13 @@
 """`thrud plan`."""
 
-import dataclasses
 import itertools
-import json
 import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from thrud.cli.tables import print_table
+from thrud.tools.common.results import to_json
 from thrud.tools.plan import gpus
 
 if TYPE_CHECKING:
@@ -72,9 +71,7 @@ def plan(
         tensor_parallel=tp,
     )
     if as_json:
-        print(
-            json.dumps({"kind": "thrud plan", "version": 1} | dataclasses.asdict(report), indent=1)
-        )
+        print(to_json("thrud plan", vars(report)))
         return
     _print_layers(report)
     if report.served:

@@ -8,6 +8,7 @@ from thrud.tools.bench.attention import Batch, Heads, Options, run
 from thrud.tools.bench.attention.results import PLAIN_READ
 from thrud.tools.common.linear_shapes import Shape
 from thrud.tools.common.linear_workload import Bench, Workload
+from thrud.tools.common.locate import first_line
 from thrud.tools.common.results import Speed
 
 
@@ -36,11 +37,11 @@ def _attention(device: torch.device, formats: Sequence[str]) -> list[Speed]:
 
 def _head(device: torch.device) -> Speed:
     """Some rows of a large model's fp8 head."""
-    shape = Shape(65536 if device.type == "cuda" else 4096, 5120, fp8=True)
+    shape = Shape(65536 if device.type == "cuda" else 4096, 5120, "fp8")
     try:
         bench = Bench(str(device), "bf16")
         work = Workload(bench, shape)
         us, read_us = map(bench.clock.time, (work.thrud_call(constant=True), work.read_call()))
         return Speed(f"linear {shape}", shape.n * shape.k, us, read_us)
     except (RuntimeError, MemoryError) as error:
-        return Speed(f"linear {shape}", failure=str(error).partition("\n")[0])
+        return Speed(f"linear {shape}", failure=first_line(error))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import thrud
 from thrud._core.device import plain_read
+from thrud.integrations.common.layers import head_bytes
 from thrud.tools.bench.attention.cases import Case
 from thrud.tools.bench.attention.problem import Attend, Problem
 from thrud.tools.bench.attention.suites import Variant
@@ -21,7 +22,7 @@ _CALIBRATION_TOKENS = 512
 
 def bytes_read(case: Case, format: str) -> int:
     _, kv_heads, head_dim = case.heads
-    return case.tokens_read * thrud.page_bytes(format, 16, kv_heads, head_dim) // 16
+    return case.tokens_read * kv_heads * head_bytes(format, head_dim)
 
 
 def read_call(copies: Tensor, size: int) -> Call:

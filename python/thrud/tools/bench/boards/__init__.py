@@ -37,7 +37,7 @@ BOARDS = (
 )
 
 # Qwen3.8-27B.
-_HEADS, _LAYERS, _HEAD = Heads(24, 4, 256), 16, Shape(248320, 5120, fp8=True)
+_HEADS, _LAYERS, _HEAD = Heads(24, 4, 256), 16, Shape(248320, 5120, "fp8")
 _STEPS = [Case(_HEADS, Batch.parse("2x128K"), q_len) for q_len in (1, 4, 6, 8)]
 _CHUNK = Case(_HEADS, Batch.parse("1x32K:2048"), 1)
 _PROMPT = Case(_HEADS, Batch.parse("1x128K:128K"), 1)
