@@ -53,7 +53,7 @@ def test_times_are_remembered_and_have_a_deadline(outcomes):
     first, second, damaged, hurried = outcomes["remembering"]
     assert re.sub(r"timed in \d\.\d s", "times remembered", first) == second != first
     assert "timed in" in damaged
-    assert hurried.startswith("nothing was swapped; vLLM keeps 2 that there was no time to measure")
+    assert hurried.startswith("nothing was swapped; vLLM keeps 2 that could not be timed")
 
 
 def test_x_is_quantised_only_for_many_rows(outcomes):

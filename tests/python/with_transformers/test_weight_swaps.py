@@ -196,7 +196,7 @@ def test_the_int8_head_has_at_most_a_third_of_fp8s_kl(name, most_kl):
     token_ids = torch.tensor([tokenizer.encode(text)[:256] for text in texts])
     hidden, head = model.base_model(token_ids).last_hidden_state, model.get_output_embeddings()
     exact = head(hidden).log_softmax(-1)
-    logits = {"fp8": thrud.linear(hidden, thrud.quantize_weight(head.weight))}
+    logits = {"fp8": thrud.linear(hidden, thrud.quantize_weight(head.weight.clone()))}
     thrud.enable(model, "bf16", tokenizer=tokenizer, lm_head="int8")
     logits["int8"], kl = head(hidden), {}
     for format, rounded in logits.items():

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from vllm.config import CompilationMode
-from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -17,8 +16,6 @@ from thrud.integrations.vllm.weights.layouts import UnreadableError
 from thrud.integrations.vllm.weights.products import Product
 from thrud.integrations.vllm.weights.race import Race
 from thrud.integrations.vllm.weights.routing import Route, keep_inputs_unquantized
-
-logger = init_logger("vllm.thrud")
 
 _CHECKED_ROWS = 4
 _FINGERPRINT = "thrud_linear_winners"
@@ -40,7 +37,7 @@ def swap(models: Sequence[Any], config: Any, device: torch.device, *, timed: boo
     routes: list[Route] = []
     for kind, products in kinds.items():
         if (measured := times[kind]) is None:
-            kept["that there was no time to measure"] += len(products)
+            kept["that could not be timed"] += len(products)
         elif winning := winners.winning_counts(measured):
             routes += [Route(product, winning, by_range=by_range) for product in products]
         else:
@@ -86,7 +83,6 @@ def _products(
         elif product.agrees(_CHECKED_ROWS):
             yield product
         else:
-            logger.warning_once("Thrud and vLLM disagree on %s", product.kind)
             kept["whose result Thrud does not match"] += 1
 
 

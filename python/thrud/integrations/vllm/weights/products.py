@@ -5,10 +5,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from vllm.logger import init_logger
 
-import thrud
 from thrud import linear  # Now, since torch.compile cannot trace the package's lazy import.
 from thrud.integrations.vllm.weights import layouts
+
+logger = init_logger("vllm.thrud")
 
 # A misread layout is wrong by about 1. This leaves room for vLLM's own rounding.
 _MOST_ERROR = 0.05
@@ -24,7 +26,7 @@ class Product:
         self.constant = constant
         self.activation = None if mlp is None else "silu_gate"
         self.stock_apply = layer.quant_method.apply
-        self.bias = None if getattr(layer, "skip_bias_add", False) else layer.bias
+        self.bias = None if getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
 
     @property
     def format(self) -> str:
@@ -81,13 +83,22 @@ class Product:
         return x
 
     def agrees(self, rows: int) -> bool:
-        x = self.input(rows)
-        with self.as_if_compiled():
-            theirs = self.in_vllm(x, self.bias)
+        """Warns if not. Some models never call a layer as it is here, so errors are no surprise."""
         try:
-            ours = self.in_thrud(x, self.bias)
-        except thrud.UnsupportedError:
-            return False
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            return False
-        return bool((ours.float() - theirs.float()).norm() <= _MOST_ERROR * theirs.float().norm())
+            x = self.input(rows)
+            with self.as_if_compiled():
+                ours, theirs = self.in_thrud(x, self.bias), self.in_vllm(x, self.bias)
+            problem = _difference(ours, theirs)
+        except Exception as error:
+            problem = repr(error)
+        if problem:
+            logger.warning_once("Thrud leaves %s to vLLM: %s", self.kind, problem)
+        return not problem
+
+
+def _difference(ours: torch.Tensor, theirs: torch.Tensor) -> str | None:
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return "their results differ in shape or type"
+    if not (ours.float() - theirs.float()).norm() <= _MOST_ERROR * theirs.float().norm():
+        return f"their results differ by over {_MOST_ERROR:.0%}"
+    return None
