@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 
 import thrud
 from thrud._files.draft_vocab_file import DEFAULT_SIZE, DraftVocabFile
+from thrud._files.reading import user_path
 from thrud.integrations.common.swaps import HEAD_FORMATS
 from thrud.integrations.vllm.settings import (
     DRAFT_VOCAB,
@@ -88,7 +89,7 @@ def _draft_vocab(config: VllmConfig) -> DraftVocab | None:
     if getattr(speculation, "draft_lm_head_quantization", None):
         reason = "draft_lm_head_quantization repacks its head (THRUD_LM_HEAD does not)"
         raise cannot_trim(speculation.method, reason)
-    file, model = DraftVocabFile(Path(path).expanduser().absolute()), config.model_config
+    file, model = DraftVocabFile(user_path(path).absolute()), config.model_config
     file.expect_model(model.model, model.served_model_name)
     vocab_size = model.get_vocab_size()
     tokens = file.keep(DEFAULT_SIZE if size is None else size, vocab_size=vocab_size)
