@@ -64,3 +64,7 @@ def register():
     for name in ("_cpu_gdn_attention_nonspec", "_cpu_gdn_attention_spec_aware"):
         setattr(gdn_attention, name, lambda *args, **kwargs: None)
     spare_the_interpreter()
+    from vllm.model_executor.kernels import linear
+    from vllm.platforms import PlatformEnum
+
+    linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear.EmulationNvFp4LinearKernel]

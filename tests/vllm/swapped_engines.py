@@ -90,7 +90,8 @@ def assert_trimmed_copy(target_logits, draft_logits, kept):
     target, draft = torch.tensor(target_logits), torch.tensor(draft_logits)
     assert target.isfinite().all()
     assert (~draft.isneginf()).nonzero()[:, 1].tolist() == kept * len(draft)
-    torch.testing.assert_close(draft[:, kept], target[:, kept], rtol=0.01, atol=0.01)
+    # In int8 each head has a bias for its own hidden states.
+    torch.testing.assert_close(draft[:, kept], target[:, kept], rtol=0.01, atol=0.03)
 
 
 def generate(model, *, save_to=None, **options):
@@ -109,19 +110,16 @@ def generate(model, *, save_to=None, **options):
         return run, ranks, refusal
 
 
-def generate_quantized(model, format, **options):
-    """Replies whose every step has few rows, one to a long prompt, and the banner's line."""
-    from swapped_linears import only_kernel
-
+def generate_quantized(model, **options):
+    """Replies whose every step has few rows, one to a long prompt, and each rank's banner line."""
     prompts = [random.Random(seed).choices(range(3, 300), k=5) for seed in range(8)]
-    emulated = only_kernel("EmulationNvFp4LinearKernel")
-    with (
-        emulated if format == "nvfp4" else contextlib.nullcontext(),
-        engines.running(model, attention_backend="THRUD", **options) as llm,
-    ):
+    with engines.running(model, attention_backend="THRUD", **options) as llm:
         few, many = engines.ask(llm, prompts), engines.ask(llm, [list(range(3, 103))])
-        lines = llm.collective_rpc(lambda x: getattr(x, "thrud_swaps", {}).get("linear"))
-        return few, many, lines[0]
+        return few, many, llm.collective_rpc(linear_line)
+
+
+def linear_line(worker):
+    return getattr(worker, "thrud_swaps", {}).get("linear")
 
 
 def load_only(model, **options):
