@@ -15,10 +15,9 @@ from thrud._core.calibration import Calibration
 from thrud._core.device import Device, check_device
 from thrud._core.native import UnsupportedError, library, structs
 from thrud._core.operators import is_traced, prepare_out
-from thrud._core.pages import Pages, byte_strides, cache_struct, own_pages, wrapped_pages
+from thrud._core.pages import Pages, cache_struct, own_pages, wrapped_pages
 from thrud._core.scalars import int32, real
 
-_ALIGNMENT = 16
 _WRAPPED_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8"}
 
 
@@ -108,8 +107,6 @@ class PagedCache:
                 raise ValueError(f"v has {trait} {getattr(v, trait)}, but k {getattr(k, trait)}")
         cache = cls.__new__(cls)
         cache._describe(_WRAPPED_FORMATS[k.dtype], k.device, *k.shape)
-        _check_layout("k", k)
-        _check_layout("v", v)
         scales = cache._scale("k_scale", k_scale), cache._scale("v_scale", v_scale)
         cache._pages = wrapped_pages(k, v, *scales, cache._shape)
         return cache
@@ -225,8 +222,6 @@ class PagedCache:
     def _scale(self, name: str, scale: Tensor | float | None) -> Tensor | None:
         if scale is None:
             return None
-        if self.format != "fp8":
-            raise ValueError(f"{name} is for fp8 caches, but this one is {self.format}")
         if not isinstance(scale, Tensor):
             limits = torch.finfo(torch.float32)
             if not limits.tiny <= real(name, scale) <= limits.max:
@@ -336,16 +331,5 @@ def _check_side(name: str, side: Tensor) -> None:
         raise UnsupportedError(
             f"{name} has dtype {side.dtype}, not bfloat16, float16 or float8_e4m3fn"
         )
-
-
-def _check_layout(name: str, side: Tensor) -> None:
     if side.stride(3) != 1:
         raise ValueError(f"{name}'s last axis must be contiguous, but has stride {side.stride(3)}")
-    strides = byte_strides(side)
-    if min(strides) < side.shape[3] * side.element_size():
-        raise ValueError(f"the rows of {name} share memory: its strides are {side.stride()}")
-    if any(number % _ALIGNMENT for number in (side.data_ptr(), *strides)):
-        raise ValueError(
-            f"{name} must be aligned to {_ALIGNMENT} bytes, but its address is "
-            f"{side.data_ptr():#x} and its strides are {strides} bytes"
-        )

@@ -88,7 +88,7 @@ def wrapped_pages(
     layout = shape | {"num_pages": len(k)}
     for name, side, memory, scale in ("k", k, k_memory, k_scale), ("v", v, v_memory, v_scale):
         layout[name] = side.data_ptr() - memory.data_ptr()
-        for axis, stride in zip(("page", "token", "head"), byte_strides(side), strict=True):
+        for axis, stride in zip(("page", "token", "head"), _byte_strides(side), strict=True):
             layout[f"{name}_{axis}_stride"] = stride
         layout[f"{name}_scale_per_head"] = scale is not None and scale.numel() > 1
     tensors = k_memory, None if shared else v_memory, k_scale, v_scale
@@ -96,7 +96,11 @@ def wrapped_pages(
 
 
 def _checked(pages: Pages) -> Pages:
-    cache_struct(pages)
+    # An append of no tokens has C check the strides, alignment and scales before first use.
+    cache = cache_struct(pages)
+    no_rows = byref(structs.Tensor(heads=cache.kv_heads, dim=cache.head_dim))
+    library().thrud_append(byref(structs.Context()), byref(cache), no_rows, no_rows, None)
+
     # Without this mark, torch.compile's CUDA graphs copy the cache in at every replay. The public
     # mark_static_address sets the same attribute, but importing it takes seconds.
     for tensor in pages:
@@ -105,7 +109,7 @@ def _checked(pages: Pages) -> Pages:
     return pages
 
 
-def byte_strides(side: Tensor) -> list[int]:
+def _byte_strides(side: Tensor) -> list[int]:
     """The outer strides of K or V. An axis of length 1 may have any stride, so it gets a row's."""
     *outer, row = side.shape
     strides = (side.stride(axis) if size > 1 else row for axis, size in enumerate(outer))
