@@ -54,6 +54,19 @@ void add_options(const thrud_attention_args& args, AttentionProblem& problem) {
   problem.batch_invariant = args.batch_invariant != 0;
 }
 
+// 0 if the tensor has gaps. As in PyTorch, those are not compared: two slices may interleave.
+int64_t dense_bytes(const Tensor& tensor) {
+  const int64_t row = int64_t{tensor.dim} * bytes_of(tensor.dtype);
+  const bool dense = tensor.head_stride == row && tensor.token_stride == tensor.heads * row;
+  return dense ? tensor.tokens * tensor.token_stride : 0;
+}
+
+bool partly_overlap(const Tensor& a, const Tensor& b) {
+  const auto gap = static_cast<int64_t>(reinterpret_cast<uintptr_t>(b.data) -
+                                        reinterpret_cast<uintptr_t>(a.data));
+  return dense_bytes(a) > 0 && dense_bytes(b) > 0 && gap < dense_bytes(a) && -gap < dense_bytes(b);
+}
+
 }  // namespace
 
 AttentionProblem checked_attention(const thrud_attention_args& args) {
@@ -98,6 +111,7 @@ void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& pro
   check_shape(problem.out, "out", problem.q.tokens, problem.q.heads, problem.q.dim);
   require(problem.q.tokens == 0 || problem.out.data != problem.q.data,
           "out must not be the same memory as q");
+  require(!partly_overlap(problem.out, problem.q), "out must not overlap q");
   problem.lse = checked_array(args.lse, false, "lse");
 }
 

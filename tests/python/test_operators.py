@@ -176,3 +176,14 @@ def test_an_out_that_partly_overlaps_is_refused_or_right(device, name, count):
             thrud.linear(**arguments, out=memory[1 : 1 + count])
     else:
         assert torch.equal(thrud.linear(**arguments, out=memory[1 : 1 + count]), expected)
+
+
+def test_attentions_out_may_touch_q_but_not_overlap_it(device):
+    batch = Batch("fp6", device, [20, 30])
+    expected, memory = batch.attend(), batch.q.repeat(3, 1, 1)
+    batch.q = memory[2:4]
+    for first in 1, 3:
+        with pytest.raises(ValueError, match="out must not overlap q"):
+            batch.attend(out=memory[first : first + 2])
+    for first in 0, 4:
+        assert torch.equal(batch.attend(out=memory[first : first + 2]), expected)
