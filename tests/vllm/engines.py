@@ -137,9 +137,10 @@ def generate_with_and_without_calibration(model, rounds, **options):
         return calibrated, exercise(llm, rounds[:1])
 
 
-def generate_around_new_weights(model, **options):
+def generate_around_new_weights(model, *, save_to=None, **options):
     """Starts on random weights, as trainers do. Gives the run after the real ones have come, and
     whether each layer kept its view of the cache, whose addresses the graphs hold."""
+    from thrud.integrations.vllm import save_calibration
 
     def views():
         layers = (x for x in layers_of(llm).values() if hasattr(x, "kv_cache_dtype"))
@@ -150,6 +151,8 @@ def generate_around_new_weights(model, **options):
         before = views()
         llm.llm_engine.vllm_config.load_config.load_format = "auto"
         llm.collective_rpc("reload_weights")
+        if save_to:
+            save_calibration(llm, save_to)
         run = exercise(llm, prompt_rounds()[1:])
         llm.collective_rpc("reload_weights")  # The same again.
         return run, ask(llm, prompt_rounds()[1][:1])[0], views() == before

@@ -31,6 +31,12 @@ def test_new_weights_are_fitted_in_place_and_old_pages_are_dropped(in_vllm, qwen
     assert in_vllm.log.count("fitted its calibration to the new weights") == 1
 
 
+def test_new_weights_get_the_calibration_of_a_fresh_start(in_vllm, qwen3, fp6_run, tmp_path):
+    file = tmp_path / "refitted.safetensors"
+    in_vllm(engines.generate_around_new_weights, qwen3, save_to=file)
+    torch.testing.assert_close(load_file(file), load_file(fp6_run[2]), rtol=0, atol=0)
+
+
 def test_it_is_fitted_where_another_backend_cuts_the_pages_up(in_vllm, qwen3, tmp_path):
     drafter = tiny_models.eagle_drafter(tmp_path)
     run, page_sizes = in_vllm(engines.generate_with_cut_pages, qwen3, drafter)

@@ -173,8 +173,8 @@ def _decoder_layers(config):
     return weights
 
 
-def eagle_drafter(folder, **changes):
-    config = transformers.LlamaConfig(**SHAPE | changes | {"num_hidden_layers": 1})
+def eagle_drafter(folder):
+    config = transformers.LlamaConfig(**SHAPE | {"num_hidden_layers": 1})
     weights, width = _decoder_layers(config), config.hidden_size
     weights["fc.weight"] = _random(width, 2 * width, deviation=config.initializer_range)
     del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]

@@ -41,27 +41,31 @@ class EngineHooks:
 
     def install(self) -> None:
         for name in _CALLS_NEAR_NEW_WEIGHTS:
-            self._wrap(name, self._doubting)
+            self._wrap(name, self._doubt)
         for name in ("step", "step_with_batch_queue"):
-            self._wrap(name, self._stepping)
+            self._wrap(name, self._catch_up)
 
-    def _wrap(self, name: str, hook: Callable[..., Any]) -> None:
+    def _wrap(self, name: str, before: Callable[..., Any]) -> None:
+        """`before` gets the method's arguments. If it gives a result, the method is not called."""
         stock = getattr(self._core, name)
 
         @functools.wraps(stock)  # vLLM converts a remote call's arguments by the signature.
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return hook(functools.partial(stock, *args, **kwargs))
+            return before(*args, **kwargs) or stock(*args, **kwargs)
 
         setattr(self._core, name, wrapped)
 
-    def _doubting(self, call: Callable[[], Any]) -> Any:
+    def _doubt(self, method: object = None, *args: object, **kwargs: object) -> None:
+        if method == "thrud_export_calibration":  # What is saved must be the new weights' too.
+            while self._catch_up():
+                pass
         self._in_doubt = True
-        return call()
 
-    def _stepping(self, step: Callable[[], Any]) -> Any:
+    def _catch_up(self) -> Any:
+        """Fits if it is due. If a step must come first, it takes that and gives its result."""
         core = self._core
         if not (self._in_doubt or self._stale) or core.scheduler.running or core.is_sleeping():
-            return step()
+            return None
         if self._in_doubt:
             self._in_doubt = False
             self._stale = any(core.model_executor.collective_rpc("thrud_has_new_weights"))
@@ -69,11 +73,11 @@ class EngineHooks:
             core.scheduler.set_pause_state(PauseState.PAUSED_NEW)
             try:
                 if core.scheduler.has_requests() or core.batch_queue:
-                    return step()  # It only clears away the requests that have ended.
+                    return core.step_fn()  # It only clears away the requests that have ended.
                 self._refit()
             finally:
                 core.scheduler.set_pause_state(PauseState.UNPAUSED)
-        return step()
+        return None
 
     def _refit(self) -> None:
         self._stale = False
