@@ -9,6 +9,7 @@ from thrud import UnsupportedError
 from thrud.integrations.transformers.cache import NewTokens, PagedLayer, Storage
 from thrud.integrations.transformers.fallback import STOCK_ATTENTION, attend_as_stock
 from thrud.integrations.transformers.layout import Plan, pack
+from thrud.integrations.transformers.prefill import attend_densely
 from thrud.integrations.transformers.spans import attend_runs
 from thrud.integrations.transformers.step import Step
 
@@ -106,7 +107,13 @@ def _attend_rows(
         plan = plan._replace(real_tokens=real_tokens, q_starts=q_starts, new_tokens=None)
 
     q = _real_rows(query, dtype, plan)
-    if step.runs is None:
+    if step.runs is not None:
+        if appended:
+            pages.append(**appended)
+        out = attend_runs(q, pages, plan, step.runs, logits)
+    elif (dense := attend_densely(q, pages, plan, appended, logits)) is not None:
+        out = dense
+    else:
         out = thrud.attention(
             q,
             pages,
@@ -118,10 +125,6 @@ def _attend_rows(
             **appended,
             **logits,
         )
-    else:
-        if appended:
-            pages.append(**appended)
-        out = attend_runs(q, pages, plan, step.runs, logits)
     if plan.real_tokens is not None:
         out = out.new_zeros(batch * tokens, q_heads, head_dim).index_copy_(0, plan.real_tokens, out)
     return out.view(batch, tokens, q_heads, head_dim)

@@ -37,6 +37,7 @@ from thrud.integrations.transformers.calibration import (
 )
 from thrud.integrations.transformers.fallback import STOCK_ATTENTION, stock_attention
 from thrud.integrations.transformers.hooks import IMPLEMENTATION, WITH_FALLBACK, Enabled
+from thrud.integrations.transformers.prefill import choosing_routes
 from thrud.integrations.transformers.step import describe_step
 from thrud.integrations.transformers.weights import restore, swap
 
@@ -265,7 +266,7 @@ def _set(module: torch.nn.Module, name: str, value: object, undo: ExitStack) -> 
 
 def _try_a_cache(decoder: PreTrainedModel, paged_layers: int) -> None:
     token_ids = torch.tensor([[1, 2]], device=input_device(decoder))
-    with torch.no_grad(), evaluating(decoder):
+    with torch.no_grad(), evaluating(decoder), choosing_routes():
         outputs = decoder(input_ids=token_ids, use_cache=True)
     paged = [
         layer
