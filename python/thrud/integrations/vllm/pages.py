@@ -26,7 +26,7 @@ _ANY_SERVED_SIZE = 128
 class Heads(NamedTuple):
     """The KV heads of a layer on one rank."""
 
-    count: int
+    number: int
     size: int
     format: str
     window: int | None = None
@@ -34,7 +34,7 @@ class Heads(NamedTuple):
     @property
     def token_bytes(self) -> float:
         """Roughly, and for any head size, since a stock backend may serve this layer."""
-        return self.count * self.size * _bytes_a_channel(self.format)
+        return self.number * self.size * _bytes_a_channel(self.format)
 
 
 def customize(spec: AttentionSpec) -> AttentionSpec:
@@ -113,8 +113,8 @@ def _built_heads(config: VllmConfig) -> set[Heads]:
 
 
 def _model_heads(config: VllmConfig, model: Any, dtype: str) -> Heads:
-    count = model.get_num_kv_heads(config.parallel_config)
-    return Heads(count, model.get_head_size(), _format(config, dtype))
+    number = model.get_num_kv_heads(config.parallel_config)
+    return Heads(number, model.get_head_size(), _format(config, dtype))
 
 
 def _format(config: VllmConfig, dtype: str) -> str:

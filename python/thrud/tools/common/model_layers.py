@@ -1,5 +1,6 @@
 """Reads a model's config, and from it the layers. No weights are read, and no code is run."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +76,7 @@ def _parse(document: Any) -> Any:
         raise ValueError(f"transformers {transformers.__version__} knows no model type {kind!r}")
     kind_class = transformers.CONFIG_MAPPING[kind]
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     try:
         config = kind_class.from_dict(kind_class._decode_special_floats(document))
     except Exception as error:  # Its checks raise classes of their own.
