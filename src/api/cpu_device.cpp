@@ -14,7 +14,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 // In the order of cpu::InstructionSet, which is also slowest first.
-constexpr std::array<std::string_view, 3> kSetNames{"portable", "avx2", "avx512"};
+constexpr std::array<std::string_view, 4> kSetNames{"portable", "avx2", "avx512", "neon"};
 
 cpu::InstructionSet choose_set(const char* wanted) {
   for (int index = kSetNames.size() - 1; index >= 0; --index) {
@@ -23,7 +23,7 @@ cpu::InstructionSet choose_set(const char* wanted) {
     if (cpu::supports(set)) return set;
     if (wanted != nullptr) fail(Fault::kUnsupported, "this processor cannot run platform ", wanted);
   }
-  fail(Fault::kInvalid, "platform \"", wanted, "\" is not a CPU's (portable, avx2 or avx512)");
+  fail(Fault::kInvalid, "platform \"", wanted, "\" is not a CPU's (portable, avx2 or avx512; on Arm, portable or neon)");
 }
 
 class CpuDevice final : public Device {

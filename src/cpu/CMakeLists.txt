@@ -13,4 +13,5 @@ target_sources(
           merge.cpp
           sets/avx2.cpp
           sets/avx512.cpp
+          sets/neon.cpp
           sets/portable.cpp)

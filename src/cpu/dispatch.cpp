@@ -7,6 +7,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace thrud::cpu {
@@ -61,6 +63,17 @@ bool may_use_amx() {
 const Kernels& kernels_for(InstructionSet set) {
   if (set == InstructionSet::kAvx512) return avx512_kernels();
   return set == InstructionSet::kAvx2 ? avx2_kernels() : portable_kernels();
+}
+
+#elif defined(__aarch64__)
+
+bool supports(InstructionSet set) {
+  static const bool has_dot_products = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  return set == InstructionSet::kPortable || (set == InstructionSet::kNeon && has_dot_products);
+}
+
+const Kernels& kernels_for(InstructionSet set) {
+  return set == InstructionSet::kNeon ? neon_kernels() : portable_kernels();
 }
 
 #else

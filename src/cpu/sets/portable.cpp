@@ -16,7 +16,7 @@ struct Isa {
   // The cells that it takes in one turn of its loop.
   static constexpr int kProductCells = 1;
 
-  // What products of small integers are made in: Floats, or Ints that hold pairs of int16.
+  // What products of small integers are made in: Floats, Ints that hold pairs of int16, or Bytes.
   using SmallIntegerCells = Floats;
 
   static Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }

@@ -1,6 +1,7 @@
 // The one matrix product, which serves for q K^T and for P V: rows of 64 times a 64 x 64 panel.
 //
-// A 32-bit cell of either factor is one float, or two int16 that are neighbours in the sum.
+// A 32-bit cell of either factor is one float, or two int16 that are neighbours in the sum, or four
+// bytes (byte_product.h).
 #pragma once
 
 #include "cpu/vector/lookahead.h"
@@ -15,7 +16,7 @@ inline constexpr int kStripVectors = kPanelSize / kLanes;
 using Strip = Several<Floats, kStripVectors>;
 
 template <class Cells>
-inline constexpr int kDepth = std::is_same_v<Cells, Floats> ? kPanelSize : kPanelSize / 2;
+inline constexpr int kDepth = kPanelSize / (std::is_same_v<Cells, Floats> ? 1 : std::is_same_v<Cells, Ints> ? 2 : 4);
 
 // The right factor: part of a tile's K or V, unpacked. It stays in the first-level cache.
 template <class Cells>
@@ -54,19 +55,18 @@ THRUD_INLINE void pack(const Strip& strip, Operand<Floats>& operand) {
 
 // The largest number gets all 15 bits. A NaN or an infinity is carried by the unit.
 template <class Set = Isa>  // Only sets that multiply integers have `narrow`.
-THRUD_INLINE void pack(const Strip& strip, Operand<Ints>& operand) {
-  constexpr float kLargestCell = 32767;
+THRUD_INLINE void pack(const Strip& strip, Operand<Ints>& operand, float largest_cell = 32767) {
   Ints largest = as<Ints>(splat(0x1p-110F));  // Keeps the unit and its inverse normal.
   THRUD_UNROLL
   for (const Floats x : strip.at) largest = larger(largest, magnitude_bits(x));
   const auto range = as<Floats>(largest_lane(largest));
-  const Floats inverse = kLargestCell / range;
+  const Floats inverse = largest_cell / range;
   THRUD_UNROLL
   for (int i = 0; i < kStripVectors; i += 2) {
     operand.cells[i / 2] = as<Ints>(
         Set::narrow(Isa::round(strip.at[i] * inverse), Isa::round(strip.at[i + 1] * inverse)));
   }
-  operand.unit = range[0] * (1 / kLargestCell);
+  operand.unit = range[0] * (1 / largest_cell);
 }
 
 template <int kRows, class Cells>

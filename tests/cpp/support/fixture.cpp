@@ -12,8 +12,12 @@ namespace thrud_test {
 namespace {
 
 constexpr Device kDevices[] = {{THRUD_DEVICE_CPU, "portable"},
+#ifdef __aarch64__
+                               {THRUD_DEVICE_CPU, "neon"},
+#else
                                {THRUD_DEVICE_CPU, "avx2"},
                                {THRUD_DEVICE_CPU, "avx512"},
+#endif
                                {THRUD_DEVICE_CUDA}};
 
 std::vector<Target> targets_where(const std::function<bool(const Target&)>& wanted) {
