@@ -8,11 +8,13 @@ import pytest
 from mutations import assert_survives_damage
 from typer.testing import CliRunner
 
+from thrud._core.support import gpu_platforms
 from thrud.cli import bench_runs, build_app
 from thrud.cli.bench import report
-from thrud.tools.bench import boards, runs
+from thrud.tools.bench import runs
 from thrud.tools.bench.attention.results import PLAIN_READ, Measurement, Results
 from thrud.tools.bench.attention.suites import SHORT_CASE
+from thrud.tools.bench.boards import scaling
 from thrud.tools.bench.linear import session
 from thrud.tools.common.results import Run
 
@@ -89,17 +91,29 @@ def test_a_damaged_file_is_printed_or_named(tmp_path, name):
 
 
 def test_an_estimate_scales_by_sms_and_clock():
-    board = boards.Board("b", "sm_80", sm_count=10, hertz=2e9, bus_bytes_per_second=100e9)
-    assert boards.bus_estimate(board, "q1", 15).over_bus == 3
-    flops = 16 * 4 * 24 * 256 * 2**17 * (2**17 + 1) / 2
-    assert boards.prompt_estimate(board, 1000).seconds == pytest.approx(flops / 2e13)
+    board = scaling.Board("b", "orin", "sm_80", 10, 2e9, 100e9, scaling.H100_TENSOR_RATE)
+    sample = scaling.Sample(sm_clocks=1000, flops=10**6)
+    assert scaling.bus_estimate(board, "q1", sample, 15_000).over_bus == pytest.approx(3)
+    assert scaling.prompt_estimate(board, "", sample, 10**15).seconds == pytest.approx(50)
+
+
+def test_slower_tensor_cores_add_their_time():
+    board = scaling.Board("b", "orin", "sm_80", 1, 1, 1, tensor_rate=1000)
+    only_products = scaling.Sample(sm_clocks=1000, flops=1000 * scaling.H100_TENSOR_RATE)
+    assert only_products.seconds_on(board) == pytest.approx(only_products.flops / 1000)
+    assert scaling.Sample(sm_clocks=1000, flops=0).seconds_on(board) == 1000
+
+
+def test_each_board_has_a_platform_of_its_generation():
+    for board in scaling.BOARDS:
+        assert (gpu_platforms()[board.platform] >= 90) == (board.code == "sm_90")
 
 
 def test_a_board_is_estimated_only_from_its_own_code():
     def names(kernel):
-        return [board.name for board in boards.boards_that_run(f"cuda {kernel}, fp6 d256")]
+        return [board.name for board in scaling.boards_that_run(f"cuda {kernel}, fp6 d256")]
 
-    assert names("sm_80 mma.sync") == ["orin"]
-    assert names("sm_90 mma.sync") == ["thor", "spark"]
+    assert names("sm_80 mma.sync") == ["orin", "a100", "rtx4090"]
+    assert names("sm_90 mma.sync") == ["thor", "spark", "rtx5090", "b200"]
     with pytest.raises(ValueError, match="90@90 for Thor"):
         names("sm_90 wgmma")

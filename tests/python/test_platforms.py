@@ -49,7 +49,14 @@ def test_a_release_serves_every_known_gpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("capability", "built", "code"),
-    [(90, ["80"], None), (80, ["86"], None), (103, ["100a"], None), (90, ["80@90"], "sm_80@90")],
+    [
+        (90, ["80"], None),
+        (80, ["86"], None),
+        (103, ["100a"], None),
+        (101, ["100f"], None),
+        (101, ["101"], "sm_101"),
+        (90, ["80@90"], "sm_80@90"),
+    ],
 )
 def test_which_code_a_gpu_loads(capability, built, code):
     assert platforms.loaded_code(capability, built) == code
@@ -65,6 +72,14 @@ def test_spellings(text):
 def test_a_bad_name_is_refused_with_its_source(text):
     with pytest.raises(ValueError, match=r"MJOLNIR_ARCH is .* must be one of a100, "):
         platforms.detect(None, {"MJOLNIR_ARCH": text})
+
+
+def test_thor_is_listed_under_both_of_its_numbers():
+    rows = {row.capability: (row.name, row.backend) for row in platforms.known()}
+    assert rows[101] == rows[110] == ("thor", "mma.sync")
+    assert rows[90] == ("hopper", "wgmma, mma.sync")
+    assert platforms.detect("sm_101").platform.name == "thor"
+    assert platforms.detect("thor").platform.capability == 110
 
 
 def test_the_flag_wins():

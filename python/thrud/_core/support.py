@@ -103,3 +103,10 @@ def gpu_names() -> dict[int, str]:
     """By compute capability. Thor has two: it is 101 under CUDA 12, and 110 since."""
     name, capability = library().thrud_platform_name, library().thrud_platform_capability
     return {capability(i): name(i).decode() for i in range(library().thrud_platform_count())}
+
+
+@functools.cache
+def gpu_backends() -> dict[int, str]:
+    """The matrix instruction of each GPU's widest kernels, by compute capability."""
+    backend = library().thrud_platform_backend
+    return {capability: backend(row).decode() for row, capability in enumerate(gpu_names())}

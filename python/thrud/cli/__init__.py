@@ -29,7 +29,7 @@ _BENCHMARKS = {
     "engine": ("bench_engine", "Time whole vLLM engines on random weights."),
     "serve": ("bench_serve", "Compare vLLM set-ups end to end."),
     "transformers": ("bench_transformers", "Time compiled decoding in transformers."),
-    "boards": ("bench_boards", "Estimate speed on Orin, Thor and Spark."),
+    "boards": ("bench_boards", "Estimate speed on Jetsons and other GPUs, on an H100."),
     "report": ("bench", "Print saved attention results again."),
     "plot": ("bench_runs", "Draw a saved run."),
     "compare": ("bench_runs", "Compare two saved runs."),

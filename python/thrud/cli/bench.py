@@ -56,7 +56,7 @@ def attention(
     threads: Annotated[int | None, typer.Option(help="On the CPU, for Thrud and SDPA.")] = None,
     platform: Annotated[
         str | None,
-        typer.Option(help=f"portable, avx2 or avx512; or a GPU's tiles: {choices.PLATFORMS}."),
+        typer.Option(help=f"portable, avx2, avx512, neon or a GPU's tiles: {choices.PLATFORMS}."),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
 ) -> None:

@@ -14,7 +14,7 @@ _KIND = "thrud bench boards"
 def boards(
     json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
 ) -> None:
-    """Estimate speed on Orin, Thor and Spark, from a run on part of a larger GPU.
+    """Estimate speed on Orin, Thor, Spark, A100, RTX 4090, RTX 5090 and B200, on an H100.
 
     Example: thrud bench boards --json boards.json
     """
@@ -30,7 +30,7 @@ def boards(
     rows = [
         (
             *(each.board, each.case, f"{each.per_sm_clock:,.1f} {each.unit}"),
-            f"{each.over_bus:.1f} times its bus" if each.over_bus else f"{each.seconds:.0f} s",
+            f"{each.over_bus:.2f} times its bus" if each.over_bus else f"{each.seconds:.0f} s",
         )
         for each in estimates
     ]

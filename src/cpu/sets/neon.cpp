@@ -40,7 +40,8 @@ struct Isa {
 
   // The low (0) or the high (1) byte of each number of a, then of b.
   static Bytes narrow(Shorts a, Shorts b, int byte) {
-    return byte == 0 ? vuzp1q_s8(as<Bytes>(a), as<Bytes>(b)) : vuzp2q_s8(as<Bytes>(a), as<Bytes>(b));
+    return byte == 0 ? vuzp1q_s8(as<Bytes>(a), as<Bytes>(b))
+                     : vuzp2q_s8(as<Bytes>(a), as<Bytes>(b));
   }
 
   static Shorts narrow(Ints a, Ints b) { return vuzp1q_s16(as<Shorts>(a), as<Shorts>(b)); }
@@ -70,7 +71,9 @@ struct Isa {
   }
 
   static Words load_row_pair(const uint8_t* rows) {
-    const auto row = [&](int i) { return vcombine_u16(load<uint16x4_t>(rows + 16 * i), uint16x4_t{}); };
+    const auto row = [&](int i) {
+      return vcombine_u16(load<uint16x4_t>(rows + 16 * i), uint16x4_t{});
+    };
     return as<Words>(vzip1q_u16(row(0), row(1)));
   }
 

@@ -31,8 +31,8 @@ THRUD_INLINE void pack(const Strip& strip, Operand<Bytes>& operand) {
     const auto second = as<Shorts>(whole.cells[2 * i + 1]);
     operand.lows[i] = Isa::narrow(first, second, 0);
     // A low byte counts as signed, so it borrows from the high one.
-    operand.highs[i] = Isa::narrow(as<Shorts>(as<Halves>(first) + 128),
-                                   as<Shorts>(as<Halves>(second) + 128), 1);
+    operand.highs[i] =
+        Isa::narrow(as<Shorts>(as<Halves>(first) + 128), as<Shorts>(as<Halves>(second) + 128), 1);
   }
   operand.unit = whole.unit;
 }
@@ -77,7 +77,8 @@ THRUD_INLINE void add_register_tile(const Operand<Bytes>* left, const Panel<Byte
       for (int i = 0; i < kByteVectors; ++i) {
         const Ints sum = sums.highs[row][i] * 256 + sums.lows[row][i];
         Floats& total = out[row].at[first + i];
-        total = Isa::multiply_add(__builtin_convertvector(sum, Floats), splat(left[row].unit), total);
+        total =
+            Isa::multiply_add(__builtin_convertvector(sum, Floats), splat(left[row].unit), total);
       }
     }
   }

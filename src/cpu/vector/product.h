@@ -16,7 +16,9 @@ inline constexpr int kStripVectors = kPanelSize / kLanes;
 using Strip = Several<Floats, kStripVectors>;
 
 template <class Cells>
-inline constexpr int kDepth = kPanelSize / (std::is_same_v<Cells, Floats> ? 1 : std::is_same_v<Cells, Ints> ? 2 : 4);
+inline constexpr int kDepth = kPanelSize / (std::is_same_v<Cells, Floats> ? 1
+                                            : std::is_same_v<Cells, Ints> ? 2
+                                                                          : 4);
 
 // The right factor: part of a tile's K or V, unpacked. It stays in the first-level cache.
 template <class Cells>

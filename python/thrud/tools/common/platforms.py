@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from thrud._core import support
 from thrud._files.mjolnir.names import PLATFORM_VARIABLES
 
-_HOPPER = 90
+_THOR_UNDER_CUDA_12 = 101  # It is not of sm_100's family.
 _PRODUCTS = {
     "a100": "A100, A30",
     "rtx30": "RTX 30, A10, A40",
@@ -43,7 +43,7 @@ class Detection:
 
 
 def known() -> list[Platform]:
-    return [_describe(name, capability) for name, capability in support.gpu_platforms().items()]
+    return [_describe(name, capability) for capability, name in support.gpu_names().items()]
 
 
 def detect(
@@ -87,9 +87,10 @@ def loaded_code(capability: int, architectures: Sequence[str]) -> str | None:
         number = int(re.findall(r"\d+", entry)[-1])
         if number > capability:
             continue
+        same_family = number // 10 == capability // 10 and capability != _THOR_UNDER_CUDA_12
         if entry.endswith("ptx"):
             portable.append(number)
-        elif number == capability or (number // 10 == capability // 10 and entry[-1] != "a"):
+        elif number == capability or (same_family and entry[-1] != "a"):
             binaries[number] = f"sm_{entry}"
     if binaries:
         return binaries[max(binaries)]
@@ -97,7 +98,8 @@ def loaded_code(capability: int, architectures: Sequence[str]) -> str | None:
 
 
 def _describe(name: str, capability: int) -> Platform:
-    backend = "wgmma, mma.sync" if capability == _HOPPER else "mma.sync"
+    widest = support.gpu_backends().get(capability, "mma.sync")
+    backend = widest if widest == "mma.sync" else f"{widest}, mma.sync"
     code = loaded_code(capability, support.cuda_architectures())
     return Platform(name, capability, _PRODUCTS.get(name, ""), backend, code, name in _RUN_ON)
 
