@@ -8,8 +8,10 @@ import torch
 from harness import Batch, input_type, ints, relative_error, visible
 from hypothesis import given
 from hypothesis import strategies as st
+from linear_harness import PLATFORMS
 
 import thrud
+from thrud._core.arguments import forced_platform
 from thrud.integrations.common.prefill import DenseKernel, LayerShape, Route, torch_kernels
 from thrud.integrations.common.prefill.route import limits_for
 from thrud.integrations.common.prefill.slabs import GAP_TOKENS, Limits, Prompt, cut_into_slabs
@@ -124,8 +126,11 @@ def test_expanding_gives_what_is_read_less_the_offset(device, format, dim, dtype
     k, v = batch.cache.read(slots)
     k[slots >= 0] -= offset
     rounding = torch.finfo(dtype).eps / 2
-    for got, right in zip(expand(batch, spans, 143, dtype), (k, v), strict=True):
-        torch.testing.assert_close(got.float(), right, rtol=rounding, atol=1e-5)
+    for platform in PLATFORMS[device]:
+        with forced_platform(platform):
+            expanded = expand(batch, spans, 143, dtype)
+        for got, right in zip(expanded, (k, v), strict=True):
+            torch.testing.assert_close(got.float(), right, rtol=rounding, atol=1e-5)
 
 
 @pytest.mark.parametrize(

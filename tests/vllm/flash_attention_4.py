@@ -1,11 +1,12 @@
 """Passes the dense route's calls through vLLM's FlashAttention-4, for a GPU that is not here.
 
 The tensors are fake, so vLLM's own code checks the arguments and picks a kernel, but launches
-nothing. Where the CUTLASS DSL is installed, `compile_them` also has it compile each kernel.
+nothing. Where the CUTLASS DSL is installed, it also compiles each kernel.
 """
 
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import os
 import sys
 from unittest import mock
@@ -68,8 +69,9 @@ def load(capability, compile_them):
     return interface
 
 
-def kernels_of(capability, layers, compile_them=False):
+def kernels_of(capability, layers):
     """For each layer, the kernels that start-up compiles, and those that only later steps need."""
+    compile_them = importlib.util.find_spec("cutlass") is not None
     interface = load(capability, compile_them)
     version = flash_attention.version_for(divmod(capability, 10))
     gpu = mock.Mock(is_device_capability_family=lambda family: family == capability)
