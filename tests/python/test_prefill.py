@@ -8,7 +8,6 @@ import torch
 from harness import Batch, input_type, ints, relative_error, visible
 from hypothesis import given
 from hypothesis import strategies as st
-from linear_harness import PLATFORMS
 
 import thrud
 from thrud._core.arguments import forced_platform
@@ -126,7 +125,7 @@ def test_expanding_gives_what_is_read_less_the_offset(device, format, dim, dtype
     k, v = batch.cache.read(slots)
     k[slots >= 0] -= offset
     rounding = torch.finfo(dtype).eps / 2
-    for platform in PLATFORMS[device]:
+    for platform in [None, "portable"] if device == "cpu" else [None]:
         with forced_platform(platform):
             expanded = expand(batch, spans, 143, dtype)
         for got, right in zip(expanded, (k, v), strict=True):

@@ -86,6 +86,27 @@ def test_the_fastest_kernel_takes_the_chunks_on_which_it_gains(speed):
     assert route.min_scores == pytest.approx(32 * 768 * 3 / 2, abs=1)
 
 
+@pytest.mark.parametrize(
+    ("q_heads", "window", "max_rows", "largest"),
+    [
+        (64, None, 16384, 2048),
+        (32, None, 16384, 4096),
+        (64, 128, 16384, 8192),
+        (64, None, 700, 700),
+    ],
+)
+def test_a_gpu_times_a_chunk_that_outlasts_the_host(
+    monkeypatch, speed, q_heads, window, max_rows, largest
+):
+    monkeypatch.setitem(choice._TIMED, "cpu", choice._TIMED["cuda"])
+    timed = []
+    speed["plain"] = lambda rows: timed.append(rows) or 2
+    shape = SHAPE._replace(q_heads=q_heads, window=window)
+    # However short its requests are, a step can hold many.
+    route, _ = choose(shape, [PLAIN], "auto", max_length=1024, max_rows=max_rows)
+    assert (max(timed), route.min_rows) == (largest, 128)
+
+
 def test_no_kernel_is_tried_where_none_may_be_used():
     odd = [PLAIN._replace(attend=raising)]
     assert choose(SHAPE, odd, "thrud") == (None, "Thrud's kernel, as THRUD_PREFILL asks")

@@ -1,6 +1,5 @@
 """Chooses a layer's route by trying each dense kernel on this device."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
@@ -23,7 +22,11 @@ _CHECKED_LIMITS = Limits(slab_tokens=416, rows=128, merged_rows=128)
 _LARGEST_DIFFERENCE = 0.02  # Relative L2, for each request. Rounding alone gives under 0.006.
 
 # The context, and the chunks that end it.
-_TIMED = {"cuda": (16384, (2048, 1024, 512, 256, 128)), "cpu": (1024, (512, 256))}
+_TIMED = {"cuda": (16384, (8192, 4096, 2048, 1024, 512, 256, 128)), "cpu": (1024, (512, 256))}
+
+# The largest timed chunk has this many rows. Few heads or a window get more, up to this many
+# multiplications of q and k, or else only the host's time would show.
+_ENOUGH_ROWS, _ENOUGH_PRODUCTS = 2048, 1 << 37
 
 # A smaller gain may be noise, and the choice would then change from one start to the next.
 _LEAST_SPEEDUP = {"cuda": 1.02, "cpu": 1.2}
@@ -76,7 +79,7 @@ def choose(
             _check_result(route)
             if mode == "dense":
                 return Choice(route, f"{kernel.name}, as THRUD_PREFILL asks")
-            speedup = _set_thresholds(route, max_length, max_rows)
+            speedup = _set_thresholds(route, max_rows)
         except _PassedOverError as error:
             notes.append(f"{kernel.name} {error}")
         except Exception as error:
@@ -120,12 +123,12 @@ def _difference(got: Tensor, right: Tensor) -> Tensor:
     return torch.dist(got.float(), right.float()) / right.float().norm()
 
 
-def _set_thresholds(route: Route, max_length: int, max_rows: int) -> float:
+def _set_thresholds(route: Route, max_rows: int) -> float:
     """Finds how small a chunk and a step still gain. Returns the speed-up on the largest chunk."""
     shape, device, fewest_rows = route.shape, route.shape.device, route.min_rows
     context, chunks = _TIMED[device.type]
-    context = min(context, max_length)
-    most_rows = min(chunks[0], context, max_rows)
+    row_products = shape.q_heads * shape.head_dim * min(shape.window or context, context)
+    most_rows = min(max(_ENOUGH_ROWS, _ENOUGH_PRODUCTS // row_products), chunks[0], max_rows)
     if most_rows < max(chunks[-1], fewest_rows):
         raise _PassedOverError(f"was not timed, since no chunk has over {most_rows} tokens")
     sample = Sample(shape, [context], most_rows)
@@ -148,5 +151,5 @@ def _set_thresholds(route: Route, max_length: int, max_rows: int) -> float:
 
 
 def _own_and_dense_seconds(sample: Sample, route: Route, rows: int) -> list[float]:
-    any_size = dataclasses.replace(route, min_rows=1)
+    any_size = Route(route.shape, route.kernel, limits_for(route.shape, route.kernel), min_rows=1)
     return seconds([sample.step(None, [rows]), sample.step(any_size, [rows])], route.shape.device)

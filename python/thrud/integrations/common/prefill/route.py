@@ -26,7 +26,7 @@ _LSE_AND_TABLE_BYTES = 24 << 20
 _MOST_LSES = 1 << 20  # Of one call.
 
 
-def limits_for(shape: LayerShape, kernel: DenseKernel, most_tokens: int) -> Limits:
+def limits_for(shape: LayerShape, kernel: DenseKernel, most_tokens: int = 1 << 30) -> Limits:
     """A slab holds no more than `most_tokens`, so that short contexts take less memory."""
     token_bytes, row_bytes = _token_and_row_bytes(shape)
     slab_tokens = min(_SLAB_BYTES // token_bytes, most_tokens)
@@ -114,10 +114,8 @@ class Route:
             run_starts = q_starts[first : end + 1]
             if rows.start > 0:
                 run_starts = run_starts - rows.start
-            counts, pages = (
-                list(row_counts[first:end]),
-                (page_table[first:end], seq_lens[first:end]),
-            )
+            counts = list(row_counts[first:end])
+            pages = page_table[first:end], seq_lens[first:end]
             if long:
                 paged = Sequences(counts, list(lengths[first:end]), run_starts, None, True, *pages)
                 plan.dense.append((rows, [_DenseCall(paged, None)]))
@@ -212,9 +210,8 @@ class Route:
     ) -> None:
         """A sink takes a share of a row's weight, and adds no value."""
         block = max(1, self.limits.merged_rows * q.itemsize // 4)  # In float32, a second output.
-        for q_rows, lse_rows, out_rows in zip(
-            *(x.split(block) for x in (q, lse, out)), strict=True
-        ):
+        blocks = zip(q.split(block), lse.split(block), out.split(block), strict=True)
+        for q_rows, lse_rows, out_rows in blocks:
             lead = lse_rows - sinks
             if key_offset is not None:  # Expanded keys lack it, which lowers a row's logits alike.
                 grouped = q_rows.unflatten(1, (len(key_offset), -1))
