@@ -120,7 +120,8 @@ def _check_result(route: Route) -> None:
 
 
 def _difference(got: Tensor, right: Tensor) -> Tensor:
-    return torch.dist(got.float(), right.float()) / right.float().norm()
+    size: Tensor = right.float().norm()
+    return torch.dist(got.float(), right.float()) / size
 
 
 def _set_thresholds(route: Route, max_rows: int) -> float:
