@@ -107,6 +107,7 @@ def _attend_rows(
         plan = plan._replace(real_tokens=real_tokens, q_starts=q_starts, new_tokens=None)
 
     q = _real_rows(query, dtype, plan)
+    out: torch.Tensor
     if step.runs is not None:
         if appended:
             pages.append(**appended)
