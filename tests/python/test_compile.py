@@ -62,6 +62,11 @@ def test_inductor_writes_caches_in_place(device, kind):
     batches = [Batch("fp6", device, [40, 33], cache=cache) for cache in two_layers(kind, device)]
     _, (code,) = run_and_get_code(assert_as_eager, torch.compile(model, fullgraph=True), *batches)
 
+    # Arguments that are passed by name take five times as long to dispatch.
+    calls = [line for line in code.splitlines() if line.strip().startswith("torch.ops.thrud")]
+    assert calls
+    assert not [call for call in calls if "=" in call]
+
     # A copy of the cache would need a buffer of its bytes.
     allocations = [line for line in code.splitlines() if "= empty_strided" in line]
     assert allocations

@@ -106,11 +106,12 @@ def attention(  # type: ignore[misc]
         batch_invariant = flag("batch_invariant", batch_invariant)
     run = _attend
     if is_traced():
-        run = _attend_operator if k is None else _append_and_attend_operator
+        appends = k is not None or v is not None or slots is not None
+        run = _append_and_attend_operator if appends else _attend_operator
     # fmt: off
     run(
-        cache._pages, q, page_table, seq_lens, out, k, v, slots, q_starts, scale, workspace, lse,
-        max_q_len, causal, causal_flags, window, softcap, sinks, tree_mask, batch_invariant,
+        cache._pages, q, page_table, seq_lens, out, q_starts, scale, workspace, lse, max_q_len,
+        causal, causal_flags, window, softcap, sinks, tree_mask, batch_invariant, k, v, slots,
     )
     # fmt: on
     return out if lse is None else (out, lse)
@@ -122,9 +123,6 @@ def _attend(
     page_table: Tensor,
     seq_lens: Tensor,
     out: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    slots: Tensor | None = None,
     q_starts: Tensor | None = None,
     scale: float | None = None,
     workspace: Tensor | None = None,
@@ -137,6 +135,9 @@ def _attend(
     sinks: Tensor | None = None,
     tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    slots: Tensor | None = None,
     *,
     reference: bool = False,
 ) -> None:
@@ -210,7 +211,7 @@ def _attend(
 
 
 _OUTPUTS = "out", "lse", "workspace"
-_attend_operator = operators.define("_attention", _attend, writes=_OUTPUTS)
+_attend_operator = operators.define("_attention", _attend, writes=_OUTPUTS, unused=3)
 _append_and_attend_operator = operators.define(
     "_append_and_attend", _attend, writes=("memory", "v_memory", *_OUTPUTS)
 )

@@ -25,16 +25,23 @@ def is_traced() -> bool:
 
 
 def define(
-    name: str, function: Callable[Parameters, None], writes: tuple[str, ...]
+    name: str, function: Callable[Parameters, None], writes: tuple[str, ...], unused: int = 0
 ) -> Callable[Parameters, None]:
     """Registers thrud::name, and returns it in a form that takes the function's own arguments.
 
     The schema comes from the function's annotations, without its keyword-only parameters. A first
-    parameter `pages` stands for the fields of `Pages`. The dispatcher is quickest with trailing
-    defaults, so put the rarest options last.
+    parameter `pages` stands for the fields of `Pages`. Each argument costs time in the
+    dispatcher, so the last `unused` can be left out, and keep their defaults.
     """
     signature = inspect.signature(function, eval_str=True)
-    parameters = [p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    # Without defaults, because Inductor would pass those by name, which takes five times as long.
+    parameters = [
+        parameter.replace(default=parameter.empty)
+        for parameter in signature.parameters.values()
+        if parameter.kind is not parameter.KEYWORD_ONLY
+    ]
+    del parameters[len(parameters) - unused :]
+    passed = len(parameters) - 1
     on_pages = parameters[0].name == "pages"
     run: Callable[..., None] = function
     fields = len(Pages._fields)
@@ -50,12 +57,13 @@ def define(
     schema = torch.library.infer_schema(prototype, mutates_args=writes, op_name=name)
     _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
     _LIBRARY.impl(name, run_on_pages if on_pages else function, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # `call` turns it off anyway.
     torch.library.register_fake(f"thrud::{name}", lambda *arguments: None, lib=_LIBRARY)
     operator = getattr(torch.ops.thrud, name).default
 
     def call(first: Any, *others: Any) -> None:
         with torch.no_grad():
-            operator(*(first if on_pages else (first,)), *others)
+            operator(*(first if on_pages else (first,)), *others[:passed])
 
     return call  # type: ignore[return-value]
 
