@@ -17,7 +17,7 @@ from test_generation import generate, left_padded, reply_error
 from test_static_cache import compiling, counting_compiler
 
 import thrud
-from thrud.integrations.transformers import PagedLayer
+from thrud.integrations.transformers import PagedLayer, load_cache, save_cache
 
 IMAGE = 250
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -102,6 +102,17 @@ def test_image_tokens_see_each_other(kind, cache, device):
     outputs = reply(model, ids, (ids != 0).long(), cache_implementation=cache, **inputs)
     assert all(paged(cache_of(outputs)))
     assert error(torch.stack(outputs.logits), torch.stack(expected.logits)) < 0.005
+
+
+def test_a_cache_may_have_more_layers_than_its_decoder(tmp_path):
+    sizes = {"d_model": 64, "decoder_attention_heads": 1, "decoder_ffn_dim": 16, "vocab_size": 256}
+    config = transformers.BartConfig(encoder_layers=3, decoder_layers=2, **sizes)
+    model, ids = thrud.enable(transformers.BartForCausalLM(config).eval()), random_ids(1, 9)
+    cache = transformers.StaticCache(model.config, max_cache_len=16)
+    model(ids[:, :8], **passing(cache))
+    save_cache(model, cache, tmp_path / "cache")
+    logits = model(ids[:, 8:], **passing(load_cache(model, tmp_path / "cache"))).logits
+    assert error(logits, model(ids).logits[:, 8:]) < 0.01
 
 
 def test_a_call_may_be_bidirectional():

@@ -138,5 +138,6 @@ def static_layers(
     return [
         (layer, by_index[index], devices[index])
         for index, layer in enumerate(cache.layers)
-        if isinstance(layer, StaticPagedLayer)
+        # A decoder taken from BART gets as many cache layers as its encoder had.
+        if isinstance(layer, StaticPagedLayer) and index in by_index
     ]

@@ -217,6 +217,8 @@ def _check(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
         raise UnsupportedError("it is an encoder-decoder model")
     if not decoder._can_set_attn_implementation():
         raise UnsupportedError("its attention does not go through transformers' AttentionInterface")
+    if not hasattr(decoder.config, "num_attention_heads"):
+        raise UnsupportedError("it has no attention layer that keeps K and V")
     features = {f for layer in attention_layers(model.config).values() for f in layer.features}
     if Feature.IMAGE_SPANS in features:  # PaliGemma's config calls its whole decoder bidirectional.
         features -= {Feature.IMAGE_SPANS, Feature.ENCODER}

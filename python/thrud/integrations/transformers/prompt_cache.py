@@ -96,7 +96,7 @@ def load_cache(model: PreTrainedModel, path: str | os.PathLike[str]) -> Cache:
         for index, layer in enumerate(cache.layers):
             prefix = f"layers.{index}."
             own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
-            if isinstance(layer, PagedLayer):
+            if isinstance(layer, PagedLayer) and index in storages:
                 _restore_pages(layer, own, storages[index], devices[index])
             elif "keys" in own:
                 _restore_stock(layer, own, devices[index])
