@@ -107,7 +107,7 @@ def _profile(engine: Any, name: str, case: Case) -> Iterator[Kernel]:
         for _ in range(_PROFILED_STEPS):
             _step(engine, case)
         torch.cuda.synchronize()
-    launches = [x for x in profiler.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    launches = [x for x in profiler.events() if x.device_type.name == "CUDA"]
     launches.sort(key=lambda launch: launch.time_range.start)
     charges, busy_until = defaultdict(list), launches[0].time_range.start
     for launch in launches:
