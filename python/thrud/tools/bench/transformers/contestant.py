@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch._inductor.config
 from transformers import CompileConfig, Qwen3Config, Qwen3ForCausalLM, StaticCache
 from transformers.generation.streamers import BaseStreamer
 
@@ -44,8 +43,6 @@ class Contestant:
         return model.eval().requires_grad_(False)
 
     def __init__(self, model: Any, context: int, cache: str) -> None:
-        # Inductor's pool of compilers takes longer to start than these few kernels do to compile.
-        torch._inductor.config.compile_threads = 1
         self._model = model if cache == "sdpa" else enable(model, cache)
         self._ids = torch.ones(1, context, dtype=torch.long, device=model.device)
         self._cache = StaticCache(model.config, max_cache_len=context + NEW_TOKENS)
