@@ -131,7 +131,11 @@ class CudaDevice final : public Device {
     if (problem.dtype == Dtype::kFp32) {
       fail(Fault::kUnsupported, "x has dtype float32, but on CUDA it must be bf16 or fp16");
     }
-    cuda::linear(problem, plan_linear(gpu_, problem, settings), queue_);
+    const LinearLaunch plan =
+        problem.weight.format == WeightFormat::kPlain
+            ? plan_plain_linear(gpu_, problem, settings)
+            : plan_quantised_linear(gpu_, cuda::linear_features(queue_.device), problem, settings);
+    cuda::linear(problem, plan, queue_);
   }
 
   void linear_overlapped(const OverlappedProblem& problem,

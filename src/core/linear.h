@@ -6,7 +6,7 @@
 namespace thrud {
 
 // With y = x [rows, k] weight^T + bias, out is y + residual. If gated, it is
-// gate(first half of y, second half of y) + residual. Bias and residual may be null.
+// silu(first half of y) * (second half) + residual. Bias and residual may be null.
 struct LinearProblem {
   Weight weight;
   Rows x;
@@ -18,7 +18,9 @@ struct LinearProblem {
   bool gated;
 
   // Of out.
-  [[nodiscard]] THRUD_SHARED int columns() const { return gated ? weight.n / 2 : weight.n; }
+  [[nodiscard]] THRUD_SHARED constexpr int columns() const {
+    return gated ? weight.n / 2 : weight.n;
+  }
 
   // The problem for up to `most` rows of x, from `first` on.
   [[nodiscard]] LinearProblem slice(int first, int most) const {
@@ -30,11 +32,6 @@ struct LinearProblem {
     return part;
   }
 };
-
-// SiLU of the gate, times the up projection.
-THRUD_SHARED float gate(float gate_sum, float up_sum) {
-  return gate_sum / (1 + expf(-gate_sum)) * up_sum;
-}
 
 // The x of `second` is the columns of first.out that begin at `split`.
 struct OverlappedProblem {

@@ -23,6 +23,10 @@ inline constexpr int kSwizzledRows = 128;
 inline constexpr int kScaleWordBytes = 4;
 inline constexpr int kSwizzledTileBytes = kSwizzledRows * kScaleWordBytes;
 
+THRUD_SHARED constexpr int place_in_swizzled_tile(uint32_t row) {
+  return static_cast<int>(row % 32 * 4 + row % kSwizzledRows / 32) * kScaleWordBytes;
+}
+
 THRUD_SHARED constexpr int weight_bits(WeightFormat format, Dtype dtype) {
   switch (format) {
     case WeightFormat::kPlain:
@@ -81,8 +85,7 @@ struct Weight {
   [[nodiscard]] THRUD_SHARED const uint8_t* block_scales_of(uint32_t row) const {
     if (format == WeightFormat::kFp8Blocks) return block_scales.row(row / kFp8Block);
     if (format != WeightFormat::kNvfp4Swizzled) return block_scales.row(row);
-    const uint32_t word = row % 32 * 4 + row % kSwizzledRows / 32;
-    return block_scales.row(row / kSwizzledRows) + size_t{word} * kScaleWordBytes;
+    return block_scales.row(row / kSwizzledRows) + place_in_swizzled_tile(row);
   }
 };
 

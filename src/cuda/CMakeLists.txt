@@ -32,9 +32,14 @@ target_sources(thrud_objects PRIVATE
   cache/read.cu
   cache/sums.cu
   device.cu
+  linear/instances/fp8.cu
+  linear/instances/fp8_blocks.cu
+  linear/instances/int8.cu
+  linear/instances/nvfp4.cu
   linear/linear.cu
   linear/overlapped.cu
   linear/quantize.cu
+  linear/tensor_maps.cu
   plain_read.cu)
 target_include_directories(thrud_objects PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 set_target_properties(thrud_objects PROPERTIES

@@ -1,33 +1,20 @@
 #include "plan/linear_plan.h"
 
-#include <algorithm>
-#include <bit>
-
 namespace thrud {
-namespace {
 
-constexpr int kMaxBlocks = 1 << 16;
-constexpr int kMaxDepth = 2048;
-constexpr int kFewestStages = 2;
+using namespace linear_plan;  // NOLINT(google-build-using-namespace)
+
+namespace {
 
 // Measured on an H100 (docs/linear.md).
 constexpr int kFewestRowsEach = 8;
 constexpr int kRingBytes = 168 << 10;  // More only lengthens the queues.
-constexpr int kWantedStages = 3;
 
-int floor_power(int x) { return static_cast<int>(std::bit_floor(static_cast<unsigned>(x))); }
-int ceil_power(int x) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(x))); }
-int wanted_or(int wanted, int otherwise) { return wanted != 0 ? wanted : otherwise; }
-
-// Sets the rows of a pass and the depth of a step, and what follows from them.
-void shape_tiles(LinearTiles& tiles, const Gpu& gpu, int rows_each, int most_rows, int depth,
-                 bool invariant) {
-  tiles.rows = ceil_div(rows_each, ceil_div(rows_each, most_rows));
-  tiles.depth = depth;
-  const int warps_across = ceil_power(ceil_div(tiles.rows, kWarpRows));
-  tiles.split = invariant ? kInvariantSplit : std::min(kSummingWarps / warps_across, depth / kSlab);
-  // The warps of a warpgroup share one slab of x, so they cannot split K.
-  tiles.wgmma = gpu.wgmma && tiles.bits == 8 && tiles.wide() && tiles.split == 1;
+// The rows of equal passes, each with at most `most_rows`. A gate has two for each column.
+int pass_rows(const LinearProblem& problem, int blocks, int most_rows) {
+  const int halves = problem.gated ? 2 : 1;
+  const int columns = ceil_div(problem.columns(), blocks);
+  return ceil_div(columns, ceil_div(columns, std::max(most_rows / halves, 1))) * halves;
 }
 
 LinearProblem with_weight_rows(LinearProblem problem, int n) {
@@ -37,51 +24,67 @@ LinearProblem with_weight_rows(LinearProblem problem, int n) {
 
 }  // namespace
 
-LinearLaunch plan_linear(const Gpu& gpu, const LinearProblem& problem,
-                         const LinearSettings& settings) {
-  const Weight& weight = problem.weight;
-  LinearTiles tiles{};
-  tiles.bits = weight_bits(weight.format, problem.dtype);
-  tiles.x_rows = std::min(problem.rows, kWideXRows);
-  const bool invariant = settings.row_invariant;
-  tiles.blocks = std::min(
-      {wanted_or(settings.blocks, std::min(gpu.sm_count, ceil_div(weight.n, kFewestRowsEach))),
-       weight.n, kMaxBlocks});
-  const int rows_each = ceil_div(weight.n, tiles.blocks);
+LinearLaunch linear_plan::with_stages(const Gpu& gpu, const LinearProblem& problem,
+                                      const LinearSettings& settings, LinearInstance instance,
+                                      LinearTiles tiles, int wanted_stages) {
+  const StageLayout stage(instance, tiles, problem.gated);
+  tiles.stages = std::clamp(
+      std::min(wanted_or(settings.stages, wanted_stages), most_shared_bytes(gpu) / stage.bytes),
+      kFewestStages, kMaxLinearStages);
+  const int passes = passes_of(problem, tiles);
+  const int64_t steps =
+      int64_t{passes} * ceil_div(ceil_div(problem.weight.k, tiles.depth), tiles.cluster);
+  int bytes = static_cast<int>(std::min<int64_t>(tiles.stages, steps)) * stage.bytes;
 
-  const int for_alignment = gpu.wgmma && tiles.wide() ? kPanelAlignment : 0;
-  const int most = gpu.platform.shared_per_block - kBarrierBytes - for_alignment;
-  const int room = tiles.wide() ? most : std::min(most, kRingBytes);
-
-  const int all_rows = kSummingWarps / (invariant ? kInvariantSplit : 1) * kWarpRows;
-  int most_rows = std::min(wanted_or(settings.tile_rows, all_rows), all_rows);
-  const int shallowest = least_depth(tiles.bits);
-  int depth = std::clamp(
-      std::min(floor_power(wanted_or(settings.tile_depth, kMaxDepth)), ceil_power(weight.k)),
-      shallowest, kMaxDepth);
-
-  const int stage_limit = settings.tile_depth != 0 ? most / kFewestStages : room / kWantedStages;
-  shape_tiles(tiles, gpu, rows_each, most_rows, depth, invariant);
-  while (tiles.stage_bytes() > stage_limit && depth > shallowest) {
-    shape_tiles(tiles, gpu, rows_each, most_rows, depth /= 2, invariant);
-  }
-  while (tiles.stage_bytes() > most / kFewestStages && most_rows > 1) {
-    shape_tiles(tiles, gpu, rows_each, most_rows /= 2, depth, invariant);
-  }
-
-  const int stages = wanted_or(settings.stages, room / tiles.stage_bytes());
-  tiles.stages =
-      std::clamp(std::min(stages, most / tiles.stage_bytes()), kFewestStages, kMaxLinearStages);
-  tiles.lead = tiles.stages;
-  const int64_t steps = int64_t{ceil_div(rows_each, tiles.rows)} * ceil_div(weight.k, depth);
-  const auto used_stages = static_cast<int>(std::min<int64_t>(tiles.stages, steps));
-  int bytes = used_stages * tiles.stage_bytes() + for_alignment;
+  // The sums go where a stage was, or where all of them were if no pass follows.
+  const int x_tiles = ceil_div(tiles.x_rows, kMmaXRows);
+  const int tile_bytes = tiles.cluster * tiles.split * stage.sum_bytes(kMmaXRows);
+  const int sum_tiles = tiles.cluster > 1
+                            ? ceil_div(x_tiles, tiles.cluster)
+                            : std::min(x_tiles, (passes > 1 ? stage.bytes : bytes) / tile_bytes);
+  tiles.sum_rows = sum_tiles * kMmaXRows;
+  bytes = std::max(bytes, sum_tiles * tile_bytes);
 
   // Crowding costs a long kernel more than an early start gains.
-  if (settings.stages == 0 && steps > tiles.stages) {
-    bytes = std::max(bytes, gpu.platform.excluding_bytes());
+  if (settings.stages == 0 && (steps > tiles.stages || !instance.plain())) {
+    bytes = std::max(bytes, std::min(gpu.platform.excluding_bytes(), most_shared_bytes(gpu)));
   }
-  return {tiles, bytes};
+  return {instance, tiles, bytes};
+}
+
+LinearLaunch plan_plain_linear(const Gpu& gpu, const LinearProblem& problem,
+                               const LinearSettings& settings) {
+  LinearTiles tiles{};
+  tiles.cluster = 1;
+  tiles.summing_warps = kPlainSummingWarps;
+  tiles.x_rows = std::min(problem.rows, kWideXRows);
+  tiles.blocks =
+      std::min({wanted_or(settings.blocks,
+                          std::min(gpu.sm_count, ceil_div(problem.weight.n, kFewestRowsEach))),
+                problem.columns(), kMaxGridHeight});
+  const auto instance = LinearInstance::serving(WeightFormat::kPlain, tiles.x_rows, false);
+  const bool invariant = settings.row_invariant;
+
+  const int all_rows =
+      kPlainSummingWarps / (invariant ? kInvariantSplit : 1) * instance.team_rows();
+  int most_rows = std::min(wanted_or(settings.tile_rows, all_rows), all_rows);
+  const auto stage_bytes_at = [&](int depth) {
+    tiles.rows = pass_rows(problem, tiles.blocks, most_rows);
+    tiles.depth = depth;
+    const int across = ceil_power(ceil_div(tiles.rows, instance.team_rows()));
+    tiles.split =
+        invariant ? kInvariantSplit : std::min(kPlainSummingWarps / across, depth / kSlab);
+    return StageLayout(instance, tiles, problem.gated).bytes;
+  };
+
+  const int most = most_shared_bytes(gpu);
+  const int room = tiles.x_rows > kNarrowXRows ? most : std::min(most, kRingBytes);
+  const int stage_limit = settings.tile_depth != 0 ? most / kFewestStages : room / kWantedStages;
+  int depth = deepest_step(problem.weight, instance, settings);
+  while (stage_bytes_at(depth) > stage_limit && depth > least_depth(instance.bits())) depth /= 2;
+  while (stage_bytes_at(depth) > most / kFewestStages && most_rows > 1) most_rows /= 2;
+  const int stages = room / stage_bytes_at(depth);
+  return with_stages(gpu, problem, settings, instance, tiles, stages);
 }
 
 bool can_overlap(const Gpu& gpu, const OverlappedProblem& problem) {
@@ -104,10 +107,11 @@ OverlappedLaunch plan_overlapped(const Gpu& gpu, const OverlappedProblem& proble
   LinearSettings large = settings;
   large.blocks = wanted_or(settings.blocks, gpu.sm_count - chain.blocks);
 
-  OverlappedLaunch launch{plan_linear(gpu, with_weight_rows(problem.first, problem.split), large),
-                          plan_linear(gpu, with_weight_rows(problem.first, side_rows), chain),
-                          plan_linear(gpu, problem.second, chain)};
-  launch.side.tiles.lead = 0;  // Its blocks still have the second weight to do.
+  OverlappedLaunch launch{
+      plan_plain_linear(gpu, with_weight_rows(problem.first, problem.split), large),
+      plan_plain_linear(gpu, with_weight_rows(problem.first, side_rows), chain),
+      plan_plain_linear(gpu, problem.second, chain)};
+  launch.side.tiles.more_follows = true;
   return launch;
 }
 

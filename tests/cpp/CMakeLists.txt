@@ -33,6 +33,7 @@ add_executable(
   units/schedule_test.cpp
   # The library does not export these.
   ${PROJECT_SOURCE_DIR}/src/plan/linear_plan.cpp
+  ${PROJECT_SOURCE_DIR}/src/plan/quantised_linear_plan.cpp
   ${PROJECT_SOURCE_DIR}/src/plan/attention_plan.cpp
   ${PROJECT_SOURCE_DIR}/src/plan/platform.cpp)
 target_link_libraries(thrud_tests PRIVATE thrud_test_support)

@@ -164,14 +164,52 @@ TEST_P(Linear, SanitizeEveryKernel) {
   }
 }
 
-// Over 128 rows of an fp8 weight in a pass, and over 16 of x: on Hopper, the wgmma kernel.
-TEST_P(Linear, SanitizeTallFp8Passes) {
-  for (const Shape& shape : {Shape{17, 533, 272, THRUD_WEIGHT_FP8, THRUD_DTYPE_BF16},
-                             Shape{70, 258, 136, THRUD_WEIGHT_FP8, THRUD_DTYPE_FP16},
-                             Shape{64, 512, 784, THRUD_WEIGHT_FP8, THRUD_DTYPE_BF16}}) {
-    Product product(device().with_workers(2), shape);
-    product.args.tile_depth = shape.k > 512 ? 256 : 0;
-    EXPECT_TRUE(runs_right(product)) << shape.rows << " rows";
+// K suits TMA here. Each count of x's rows has a kernel of its own, and from 33 on Hopper's is
+// wgmma.
+TEST_P(Linear, SanitizeEveryQuantisedKernel) {
+  if (!device().is_gpu()) GTEST_SKIP();
+  for (thrud_weight_format format = 1; format < thrud_weight_format_count(); ++format) {
+    for (const thrud_dtype dtype : {THRUD_DTYPE_BF16, THRUD_DTYPE_FP16}) {
+      for (const int rows : {3, 13, 29, 40, 70}) {
+        Product product(device().with_workers(2), {rows, 300, 768, format, dtype, rows % 2 == 1});
+        product.args.tile_rows = 64;
+        product.args.tile_depth = 256;
+        product.args.stages = 2;
+        EXPECT_TRUE(runs_right(product)) << "format " << format << ", " << rows << " rows";
+      }
+    }
+  }
+}
+
+// linear_plan_test.cpp checks that these shapes take clusters, or two boxes of TMA for a pass.
+TEST_P(Linear, SanitizeClustersAndTallPasses) {
+  if (!device().is_gpu()) GTEST_SKIP();
+  for (thrud_weight_format format = 1; format < thrud_weight_format_count(); ++format) {
+    const bool gated = format % 2 == 0;
+    for (const Shape& shape :
+         {Shape{3, 42, 32768, format, THRUD_DTYPE_BF16, gated},
+          Shape{60, 42, 8192, format, THRUD_DTYPE_FP16, !gated}, Shape{40, 600, 768, format}}) {
+      Product product(device(), shape);
+      product.args.blocks = shape.n == 600 ? 2 : 0;
+      EXPECT_TRUE(runs_right(product)) << "format " << format << ", " << shape.rows << " rows";
+    }
+  }
+}
+
+TEST_P(Linear, AnInvariantRowKeepsItsBits) {
+  for (thrud_weight_format format = 0; format < thrud_weight_format_count(); ++format) {
+    std::vector<double> alone;
+    for (const int rows : {1, 16, 30, 70}) {
+      Product product(device(), {rows, 200, 1280, format, THRUD_DTYPE_FP16, format % 2 == 1});
+      product.args.row_invariant = 1;
+      product.args.blocks = rows % 7;
+      product.args.tile_depth = rows * 32;
+      check(product.launch());
+      std::vector<double> first_row = product.out.values();
+      first_row.resize(first_row.size() / rows);
+      if (rows == 1) alone = first_row;
+      EXPECT_EQ(first_row, alone) << "format " << format << ", " << rows << " rows";
+    }
   }
 }
 
@@ -179,7 +217,8 @@ TEST_P(Linear, RandomShapesAndSettings) {
   for (int seed = 0; seed < draws(120); ++seed) {
     Random random(seed);
     const thrud_weight_format format = random.between(0, thrud_weight_format_count() - 1);
-    const int k = random.size_up_to(100) * (is_nvfp4(format) ? 16 : 8);
+    const int k = random.one_in(2) ? 64 * random.size_up_to(20)
+                                   : random.size_up_to(100) * (is_nvfp4(format) ? 16 : 8);
     const bool gated = random.one_in(3);
     Product product(device(),
                     {random.size_up_to(80), random.size_up_to(400) * (gated ? 2 : 1), k, format,
@@ -188,7 +227,8 @@ TEST_P(Linear, RandomShapesAndSettings) {
     for (int32_t* setting : {&args.blocks, &args.tile_rows, &args.tile_depth, &args.stages}) {
       *setting = random.one_in(2) ? 0 : random.size_up_to(1000);
     }
-    args.row_invariant = random.between(0, 1);
+    args.row_invariant = random.one_in(3) ? 1 : 0;
+    if (device().is_gpu() && random.one_in(4)) product.context.platform = "rtx30";
     product.weight.constant = random.between(0, 1);
     ASSERT_TRUE(runs_right(product)) << "seed " << seed;
   }
@@ -266,15 +306,17 @@ TEST_P(Linear, SanitizeQuantizingToInt8) {
 
 TEST_P(Linear, WaitsForWhatThePreviousKernelWrites) {
   if (!device().is_gpu()) GTEST_SKIP();
-  for (const bool constant : {false, true}) {
-    Product product(device(), {4, 300, 512});
+  for (const auto& [constant, format] :
+       {std::pair{false, THRUD_WEIGHT_PLAIN}, std::pair{true, THRUD_WEIGHT_PLAIN},
+        std::pair{true, THRUD_WEIGHT_FP8}}) {
+    Product product(device(), {4, 300, 512, format});
     product.weight.constant = constant ? 1 : 0;
     Memory& late = (constant ? product.x : product.plain).memory();
     Array<uint8_t> source(device(), late.bytes());
     check(product.launch());  // Loading the kernel would otherwise delay it.
     late.fill(0xFF);
     gpu::copy_late(late.data(), source.data(), late.size());
-    EXPECT_TRUE(runs_right(product)) << "constant: " << constant;
+    EXPECT_TRUE(runs_right(product)) << "constant: " << constant << ", format " << format;
   }
 }
 

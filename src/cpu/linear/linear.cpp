@@ -39,7 +39,7 @@ void write_gated(const LinearProblem& problem, const float* sums, const Options&
   for (int row = 0; row < problem.rows; ++row) {
     const float* halves = sums + int64_t{row} * problem.weight.n;
     for (int n = 0; n < columns; ++n) {
-      float y = gate(halves[n], halves[columns + n]);
+      float y = halves[n] / (1 + std::exp(-halves[n])) * halves[columns + n];
       if (problem.residual.data != nullptr)
         y += load_element(problem.residual.row(row), problem.dtype, n);
       store_element(problem.out.row(row), problem.dtype, n, y);

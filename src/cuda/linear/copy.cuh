@@ -1,8 +1,7 @@
-// Copying rows into a stage of the ring, by kCopyingThreads threads.
+// Copying rows into a stage of the ring with cp.async, by kCopyingThreads threads.
 #pragma once
 
-#include "core/linear_tiles.h"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/linear/ring.cuh"
 
 namespace thrud::cuda::projection {
 
@@ -14,21 +13,20 @@ THRUD_DEVICE int swizzled(int row, int width, int byte) {
   return (row * width + (row & 7) * kPieceBytes) ^ byte;
 }
 
-// Copies `bytes`, 0 to 16, and fills the rest of the piece with zeros. Fetching ahead helps a
-// weight and harms x. There is no eviction policy, of which ptxas 13.0 can make an illegal
-// instruction.
-template <bool kFetchAhead>
+// Copies `bytes`, 0 to 16, and fills the rest of the piece with zeros. A weight is read once: it is
+// fetched ahead, and is the first to leave L2. Both would harm x.
+template <bool kReadOnce>
 THRUD_DEVICE void copy_piece_async(ptx::SharedAddress to, const uint8_t* from, int bytes) {
-#define THRUD_COPY(ahead)                                                                     \
-  asm volatile("cp.async.cg.shared.global" ahead " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), \
-               "r"(bytes)                                                                     \
-               : "memory")
-  if constexpr (kFetchAhead) {
-    THRUD_COPY(".L2::256B");
+  if constexpr (kReadOnce) {
+    // With a policy, ptxas 13.0 makes an illegal instruction of an address in two registers.
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
+        "l"(from), "r"(bytes), "l"(ptx::eviction_policy(true))
+        : "memory");
   } else {
-    THRUD_COPY("");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
   }
-#undef THRUD_COPY
 }
 
 // The same from any address, slowly, and done when it returns.
@@ -44,43 +42,51 @@ THRUD_DEVICE void copy_piece_unaligned(ptx::SharedAddress to, const uint8_t* fro
   }
 }
 
-enum class Role : uint8_t { kWeight, kBlockScales, kX, kXPanels };
+THRUD_DEVICE void copy_word_async(ptx::SharedAddress to, const uint8_t* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Of a tile in a stage. A panel is kBankBytes of every row, swizzled: what TMA writes and wgmma
+// reads.
+enum class Order : uint8_t { kRows, kSwizzledRows, kPanels };
 
 // A matrix, and the place of its tile in a stage.
-template <Role kRole>
+template <Order kOrder, bool kReadOnce>
 struct Operand {
   Rows rows;
   int length;  // Bytes of a row. What lies past them becomes zero.
   int offset;
   int width;  // Bytes of a row of the tile: a power of two.
+  int panel_bytes;
 
   [[nodiscard]] THRUD_DEVICE bool aligned() const {
     return (reinterpret_cast<uintptr_t>(rows.data) | rows.stride) % kPieceBytes == 0;
   }
 
   [[nodiscard]] THRUD_DEVICE int place_of(int row, int byte) const {
-    if constexpr (kRole == Role::kBlockScales) return row * width + byte;
-    if constexpr (kRole == Role::kXPanels) {
-      return (byte & -kBankBytes) * kWideXRows + swizzled(row, kBankBytes, byte % kBankBytes);
-    }
-    return swizzled(row, width, byte);
+    if constexpr (kOrder == Order::kRows) return row * width + byte;
+    if constexpr (kOrder == Order::kSwizzledRows) return swizzled(row, width, byte);
+    return byte / kBankBytes * panel_bytes + swizzled(row, kBankBytes, byte % kBankBytes);
   }
 
-  // The `index`-th tile along `count` rows.
-  THRUD_DEVICE void copy(ptx::SharedAddress stage, int first_row, int count, int index) const {
+  // The `index`-th tile along the rows.
+  THRUD_DEVICE void copy(int thread, ptx::SharedAddress stage, RowRun run, int index) const {
     constexpr int kSpan = kCopyingThreads * kPieceBytes;
     const int span = lesser(width, kSpan);
     const int row_bits = floor_log2(kSpan) - floor_log2(span);  // Of the rows copied at once.
-    const int place = ptx::thread_index() % kCopyingThreads * kPieceBytes;
+    const int place = thread * kPieceBytes;
     const int row = place >> floor_log2(span);
-    const int turns = (count - row + (1 << row_bits) - 1) >> row_bits;
+    const int turns = (run.count - row + (1 << row_bits) - 1) >> row_bits;
 #pragma unroll 1
     for (int column = place & (span - 1); column < width; column += kSpan) {
       const int at = index * width + column;
       const int bytes = clamped(length - at, 0, kPieceBytes);
-      const uint8_t* from = rows.row(first_row + row) + (bytes > 0 ? at : 0);
-      int to_row = row;
-      const auto to = [&] { return stage + offset + place_of(to_row, column); };
+      const uint8_t* from = rows.row(run.first + row) + (bytes > 0 ? at : 0);
+      int to_row = run.to + row;
+      // The XOR comes last, so that ptxas cannot split the address: see copy_piece_async().
+      const auto to = [&] {
+        return (stage + offset + place_of(to_row, column & -kBankBytes)) ^ column % kBankBytes;
+      };
       const auto next = [&] {
         from += rows.stride << row_bits;
         to_row += 1 << row_bits;
@@ -88,8 +94,7 @@ struct Operand {
       if (aligned()) {
 #pragma unroll 4
         for (int turn = 0; turn < turns; ++turn, next())
-          copy_piece_async<kRole == Role::kWeight || kRole == Role::kBlockScales>(to(), from,
-                                                                                  bytes);
+          copy_piece_async<kReadOnce>(to(), from, bytes);
       } else {
 #pragma unroll 1
         for (int turn = 0; turn < turns; ++turn, next()) copy_piece_unaligned(to(), from, bytes);

@@ -6,6 +6,9 @@
 
 namespace thrud::cuda {
 
+// Asks the driver once for each device.
+const LinearFeatures& linear_features(int device);
+
 void linear(const LinearProblem& problem, const LinearLaunch& plan, const Queue& queue);
 
 // `flags` is kChainFlagBytes of workspace.

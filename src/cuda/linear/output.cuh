@@ -7,69 +7,99 @@
 
 namespace thrud::cuda::projection {
 
+// Brings into L2 what OutputColumn reads. Much earlier, the weight would push it out again.
+THRUD_DEVICE void prefetch_for_output(const Job& job, const Ring& ring) {
+  constexpr int kScalesInLine = 32;
+  const Weight& weight = job.problem.weight;
+  ring.for_weight_rows([&](RowRun rows) {
+    const int64_t n = rows.first + lesser(ptx::lane_index() * kScalesInLine, rows.count - 1);
+    if (job.problem.bias != nullptr) ptx::prefetch_line(job.problem.bias + 2 * n);
+    if (weight.scales != nullptr) ptx::prefetch_line(weight.scales + n * weight.scale_stride);
+  });
+}
+
+// The sums are float4s, each for a quad of x's rows: [part of K][quad][row of the weight].
 template <class Codec>
 class OutputColumn {
  public:
-  THRUD_DEVICE OutputColumn(const Job& job, const Ring& ring)
-      : job_(job),
-        thread_(static_cast<int>(ptx::here(ptx::thread_index()))),
-        first_row_(ring.first_row()),
-        live_(column() < ring.rows()) {}
-
-  // When a pass begins. There are no registers to hold the values until it ends.
-  THRUD_DEVICE void prefetch() const {
-    if (has_bias()) ptx::prefetch_line(bias_address());
-    if (has_scale()) ptx::prefetch_line(scale_address());
+  THRUD_DEVICE OutputColumn(const Job& job, const Ring& ring) : job_(job) {
+    const auto thread = static_cast<int>(ptx::here(ptx::thread_index()));
+    const int quad = thread / job.pass_columns;
+    const int column = thread - quad * job.pass_columns;
+    const bool live = column < ring.columns() && quad < job.quads_at_once;
+    place_ = static_cast<int>(ptx::here(quad * job.stage.sum_pitch + column));
+    first_row_ = static_cast<int>(ptx::here(live ? kQuad * quad : kWideXRows));
+    n_ = static_cast<int>(ptx::here(ring.first_column() + column));
+    if (!live) return;
+    first_.load(job.problem, n_);
+    if (job.problem.gated) up_.load(job.problem, job.problem.columns() + n_);
   }
 
-  THRUD_DEVICE void load() {
-    if (has_bias()) bias_ = __ldcg(bias_address());
-    if (has_scale()) scale_ = __ldcg(scale_address());
-  }
-
-  // `sums` is [part][row of x][weight row], for `count` rows of x from first_x_row on.
-  THRUD_DEVICE void write(const float* sums, int first_x_row, int count) const {
-    if (!live_) return;
-    const int step = kSummingThreads >> column_bits();
-    int row = thread_ >> column_bits();
+  // For `count` rows of x from first_x_row on.
+  THRUD_DEVICE void write(const float4* sums, int first_x_row, int count) const {
+    sums += place_;
 #pragma unroll 1
-    for (; row + (kBatch - 1) * step < count; row += kBatch * step) {
-      write_rows<kBatch>(sums, first_x_row, row, step);
+    for (int row = first_row_; row < count; row += kQuad * job_.quads_at_once) {
+      write_quad(sums, first_x_row + row, count - row);
+      sums += job_.quads_at_once * job_.stage.sum_pitch;
     }
-#pragma unroll 1
-    for (; row < count; row += step) write_rows<1>(sums, first_x_row, row, step);
   }
 
  private:
-  static constexpr int kBatch = 4;  // Rows whose loads are in flight together.
+  // What turns the sums with one row of the weight into that row's y.
+  struct ScaleAndBias {
+    float scale = 1;
+    uint32_t bias = 0;
 
-  template <int kCount>
-  THRUD_DEVICE void write_rows(const float* sums, int first_x_row, int row, int step) const {
-    const LinearProblem& problem = job_.problem;
-    const int n = first_row_ + column();
-    const int pitch = job_.tiles.sum_pitch();
-    uint32_t residuals[kCount] = {};
-    if (problem.residual.data != nullptr) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        residuals[i] = fresh(problem.residual.row(first_x_row + row + i * step), n);
+    THRUD_DEVICE void load(const LinearProblem& problem, int n) {
+      const Weight& weight = problem.weight;
+      if (problem.bias != nullptr) bias = fresh(problem.bias, n);
+      if (Codec::kFormat != WeightFormat::kPlain && weight.scales != nullptr) {
+        scale = __ldcg(weight.scales + int64_t{n} * weight.scale_stride);
       }
     }
-    float totals[kCount] = {};
-    sums += row * pitch + column();
-    const int part_pitch = lesser(job_.tiles.x_rows, kSumRows) * pitch;
-    constexpr int kAtOnce = kBatch / kCount;
-#pragma unroll kAtOnce
-    for (int part = 0; part < job_.tiles.split; ++part) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) totals[i] += sums[part * part_pitch + i * step * pitch];
+  };
+
+  THRUD_DEVICE void add_up(float (&y)[kQuad], const float4* sums, const ScaleAndBias& by) const {
+    float4 total = *sums;
+#pragma unroll 3
+    for (int part = 1; part < job_.parts; ++part) {
+      const float4 more = *(sums += job_.part_pitch);
+      total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
     }
-    uint8_t* out = problem.out.row(first_x_row + row);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i, out += step * problem.out.stride) {
-      const float y = fmaf(totals[i] * Codec::kFactor, scale_, widen(bias_)) + widen(residuals[i]);
-      reinterpret_cast<uint16_t*>(out)[n] = static_cast<uint16_t>(ptx::pack(Codec::kType, y, 0));
+    for (int i = 0; i < kQuad; ++i)
+      y[i] = fmaf((&total.x)[i] * Codec::kFactor, by.scale, widen(by.bias));
+  }
+
+  THRUD_DEVICE void write_quad(const float4* sums, int row, int count) const {
+    const LinearProblem& problem = job_.problem;
+    uint32_t residuals[kQuad] = {};
+    if (problem.residual.data != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) {
+        if (i < count) residuals[i] = fresh(problem.residual.row(row + i), n_);
+      }
     }
+    float y[kQuad];
+    add_up(y, sums, first_);
+    if (problem.gated) {
+      float up[kQuad];
+      add_up(up, sums + job_.pass_columns, up_);
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) y[i] = __fmul_rn(silu(y[i]), up[i]);
+    }
+    uint8_t* out = problem.out.row(row) + int64_t{2} * n_;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i, out += problem.out.stride) {
+      const auto code =
+          static_cast<uint16_t>(ptx::pack(Codec::kType, y[i] + widen(residuals[i]), 0));
+      if (i < count) *reinterpret_cast<uint16_t*>(out) = code;
+    }
+  }
+
+  static THRUD_DEVICE float silu(float x) {
+    return quick_quotient(x, 1 + ptx::exp2_fast(-kLog2E * x));
   }
 
   static THRUD_DEVICE uint32_t fresh(const uint8_t* row, int n) {
@@ -78,28 +108,12 @@ class OutputColumn {
 
   static THRUD_DEVICE float widen(uint32_t code) { return ptx::unpack(Codec::kType, code).x; }
 
-  [[nodiscard]] THRUD_DEVICE bool has_bias() const { return live_ && job_.problem.bias != nullptr; }
-  [[nodiscard]] THRUD_DEVICE bool has_scale() const {
-    return Codec::kBits < 16 && live_ && job_.problem.weight.scales != nullptr;
-  }
-
-  [[nodiscard]] THRUD_DEVICE const uint16_t* bias_address() const {
-    return reinterpret_cast<const uint16_t*>(job_.problem.bias) + first_row_ + column();
-  }
-  [[nodiscard]] THRUD_DEVICE const float* scale_address() const {
-    const Weight& weight = job_.problem.weight;
-    return weight.scales + (first_row_ + column()) * weight.scale_stride;
-  }
-
-  [[nodiscard]] THRUD_DEVICE int column_bits() const { return floor_log2(2 * job_.tiles.rows - 1); }
-  [[nodiscard]] THRUD_DEVICE int column() const { return thread_ & ((1 << column_bits()) - 1); }
-
   const Job& job_;
-  int thread_;
-  int first_row_;
-  bool live_;
-  uint32_t bias_ = 0;
-  float scale_ = 1;
+  int place_;      // Among the sums.
+  int first_row_;  // Past them all if the thread has no column.
+  int n_;
+  ScaleAndBias first_;
+  ScaleAndBias up_;
 };
 
 }  // namespace thrud::cuda::projection

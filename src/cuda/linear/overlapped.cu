@@ -4,6 +4,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/linear/linear.h"
+#include "cuda/linear/plain_sums.cuh"
 #include "cuda/linear/project.cuh"
 
 namespace thrud::cuda {
@@ -41,11 +42,11 @@ THRUD_DEVICE void meet_chain(uint64_t* flags, int blocks) {
 }
 
 template <Dtype kType>
-__global__ void __launch_bounds__(kLinearThreads, 2)
+__global__ void __launch_bounds__(kPlainThreads, 2)
     overlapped_tiles(const __grid_constant__ Jobs jobs) {
   __shared__ projection::RingBarriers barriers[2];
   static_assert(sizeof barriers <= kBarrierBytes);
-  for (projection::RingBarriers& each : barriers) each.init();
+  for (projection::RingBarriers& each : barriers) each.init(jobs.of[kLarge]);
   __syncthreads();
   const int chain_blocks = jobs.of[kSide].tiles.blocks;
   const bool in_chain = ptx::block_index() < chain_blocks;
@@ -53,8 +54,8 @@ __global__ void __launch_bounds__(kLinearThreads, 2)
 #pragma unroll 1
   for (int part = in_chain ? kSide : kLarge; part <= (in_chain ? kSecond : kLarge); ++part) {
     if (part == kSecond) meet_chain(jobs.flags, chain_blocks);
-    projection::project<projection::WarpSums<projection::PlainCodec<kType>, kNarrowXRows>>(
-        jobs.of[part], block, 0, barriers[part == kSecond ? 1 : 0]);
+    projection::project<projection::PlainSums<kType, kNarrowXRows>>(
+        jobs.of[part], nullptr, {block, 0, 0}, barriers[part == kSecond ? 1 : 0]);
   }
 }
 
@@ -73,12 +74,12 @@ LinearProblem part_of(LinearProblem problem, int first, int end) {
 
 void linear_overlapped(const OverlappedProblem& problem, const OverlappedLaunch& plan, void* flags,
                        const Queue& queue) {
-  const Jobs jobs{{{part_of(problem.first, 0, problem.split), plan.large.tiles},
-                   {part_of(problem.first, problem.split, problem.first.weight.n), plan.side.tiles},
-                   {problem.second, plan.second.tiles}},
+  const Jobs jobs{{{part_of(problem.first, 0, problem.split), plan.large},
+                   {part_of(problem.first, problem.split, problem.first.weight.n), plan.side},
+                   {problem.second, plan.second}},
                   static_cast<uint64_t*>(flags)};
   const Grid grid{
-      dim3(plan.side.tiles.blocks + plan.large.tiles.blocks), kLinearThreads,
+      dim3(plan.side.tiles.blocks + plan.large.tiles.blocks), kPlainThreads,
       std::max({plan.large.shared_bytes, plan.side.shared_bytes, plan.second.shared_bytes})};
   if (problem.second.dtype == Dtype::kBf16) {
     launch<overlapped_tiles<Dtype::kBf16>>(queue, grid, jobs);

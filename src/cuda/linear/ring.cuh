@@ -1,32 +1,23 @@
 // A block's share of a product, as steps that stream through a ring of stages.
 #pragma once
 
-#include "core/linear_tiles.h"
+#include "cuda/linear/job.h"
 #include "cuda/ptx/barrier.cuh"
 
 namespace thrud::cuda::projection {
 
-// A problem with its tiles, and the layout that the host has worked out from them.
-struct Job {
-  LinearProblem problem;
-  LinearTiles tiles;
-  int32_t stage_bytes;
-  int32_t steps_per_pass;
-  int32_t rows_each;      // Of the weight, for each block,
-  int32_t longer_blocks;  // and one more for this many.
+// The rows of a matrix from `first` on, which go to a tile's rows from `to` on.
+struct RowRun {
+  int first;
+  int count;
+  int to;
+};
 
-  Job() = default;
-  Job(const LinearProblem& problem, const LinearTiles& tiles)
-      : problem(problem),
-        tiles(tiles),
-        stage_bytes(tiles.stage_bytes()),
-        steps_per_pass(ceil_div(problem.weight.k, tiles.depth)),
-        rows_each(problem.weight.n / tiles.blocks),
-        longer_blocks(problem.weight.n % tiles.blocks) {}
-
-  [[nodiscard]] THRUD_DEVICE int first_row_of(int block) const {
-    return block * rows_each + lesser(block, longer_blocks);
-  }
+// Where a block is in the grid.
+struct Place {
+  int block;  // Or cluster.
+  int rank;   // In its cluster.
+  int first_x_row;
 };
 
 // A set serves one job.
@@ -34,42 +25,71 @@ struct RingBarriers {
   ptx::PhaseBarrier filled[kMaxLinearStages];
   ptx::PhaseBarrier emptied[kMaxLinearStages];
 
-  // The whole block calls this, and then meets.
-  THRUD_DEVICE void init() {
-    if (const int stage = ptx::warp_index(); stage < kMaxLinearStages && ptx::lane_index() == 0) {
-      filled[stage].init(2 * kCopyingThreads);
-      emptied[stage].init(kSummingThreads);
+  // The whole block calls this, and then meets. The lanes of one warp would take turns, slowly.
+  THRUD_DEVICE void init(const Job& job) {
+    if (ptx::lane_index() != 0) return;
+    const auto warps = static_cast<int>(blockDim.x / ptx::kWarpSize);
+#pragma unroll 1
+    for (int stage = ptx::warp_index(); stage < kMaxLinearStages; stage += warps) {
+      filled[stage].init(job.fillers);
+      emptied[stage].init(job.tiles.summing_warps * job.emptying_lanes);
     }
   }
 };
 
+// The same pointer into shared memory. Otherwise ptxas works it out again at every use, from a
+// special register that is slow to read.
+template <class T>
+THRUD_DEVICE T* kept(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(ptx::uniform(ptx::shared_address(pointer))));
+}
+
 // One thread's place in the ring. Each thread goes through every step, at its own pace.
 class Ring {
  public:
-  THRUD_DEVICE Ring(const Job& job, int block, uint8_t* memory, RingBarriers& barriers)
+  THRUD_DEVICE Ring(const Job& job, const Place& place, uint8_t* memory, RingBarriers& barriers)
       : job_(job),
-        memory_(memory),
-        barriers_(barriers),
-        first_row_(job.first_row_of(block)),
-        end_row_(job.first_row_of(block + 1)) {}
+        memory_(kept(memory)),
+        barriers_(*kept(&barriers)),
+        first_column_(job.first_column_of(place.block)),
+        end_column_(job.first_column_of(place.block + 1)),
+        step_(job.first_step_of(place.rank)),
+        end_step_(job.first_step_of(place.rank + 1)) {}
 
-  [[nodiscard]] THRUD_DEVICE bool done() const { return first_row_ >= end_row_; }
+  [[nodiscard]] THRUD_DEVICE bool done() const { return first_column_ >= end_column_; }
 
-  // The pass's rows of the weight, and the step's tile along them.
-  [[nodiscard]] THRUD_DEVICE int first_row() const { return first_row_; }
-  [[nodiscard]] THRUD_DEVICE int rows() const {
-    return lesser(job_.tiles.rows, end_row_ - first_row_);
+  // The pass's columns of the output, and the step's tile along K.
+  [[nodiscard]] THRUD_DEVICE int first_column() const { return first_column_; }
+  [[nodiscard]] THRUD_DEVICE int columns() const {
+    return lesser<int>(job_.pass_columns, end_column_ - first_column_);
   }
   [[nodiscard]] THRUD_DEVICE int step() const { return step_; }
-  [[nodiscard]] THRUD_DEVICE bool ends_pass() const { return step_ + 1 == job_.steps_per_pass; }
+  [[nodiscard]] THRUD_DEVICE bool ends_pass() const { return step_ + 1 == end_step_; }
 
-  // Whether the block is about to end, so that the next kernel may start.
-  [[nodiscard]] THRUD_DEVICE bool near_end() const {
-    return first_row_ + job_.tiles.rows >= end_row_ &&
-           step_ + job_.tiles.lead >= job_.steps_per_pass;
+  [[nodiscard]] THRUD_DEVICE bool last_pass() const {
+    return first_column_ + job_.pass_columns >= end_column_;
   }
 
-  [[nodiscard]] THRUD_DEVICE uint8_t* stage() const { return memory_ + stage_ * job_.stage_bytes; }
+  // The pass's rows of the weight. With a gate, half 1 is the up projection's.
+  [[nodiscard]] THRUD_DEVICE RowRun weight_rows(int half) const {
+    return {first_column_ + half * (job_.problem.weight.n / 2), columns(),
+            half * job_.pass_columns};
+  }
+
+  template <class Body>
+  THRUD_DEVICE void for_weight_rows(const Body& body) const {
+#pragma unroll 1
+    for (int half = 0; half <= (job_.problem.gated ? 1 : 0); ++half) body(weight_rows(half));
+  }
+
+  [[nodiscard]] THRUD_DEVICE uint8_t* stage() const { return memory_ + stage_ * job_.stage.bytes; }
+
+  // What is free for the sums at the end of a pass: all the stages if no pass follows.
+  [[nodiscard]] THRUD_DEVICE float4* spare() const {
+    return reinterpret_cast<float4*>(last_pass() ? memory_ : stage());
+  }
+
+  THRUD_DEVICE ptx::PhaseBarrier& filled() { return barriers_.filled[stage_]; }
 
   THRUD_DEVICE void wait_until_empty() { barriers_.emptied[stage_].wait(lap_ - 1); }
   THRUD_DEVICE void wait_until_filled() { barriers_.filled[stage_].wait(lap_); }
@@ -85,16 +105,17 @@ class Ring {
     advance();
   }
 
+  // A whole warp calls this.
   THRUD_DEVICE void empty_and_advance() {
-    barriers_.emptied[stage_].arrive();
+    __syncwarp();
+    if (ptx::lane_index() < job_.emptying_lanes) barriers_.emptied[stage_].arrive();
     advance();
   }
 
- private:
   THRUD_DEVICE void advance() {
-    if (++step_ == job_.steps_per_pass) {
+    if (++step_ == end_step_) {
       step_ = 0;
-      first_row_ += job_.tiles.rows;
+      first_column_ += job_.pass_columns;
     }
     if (++stage_ == job_.tiles.stages) {
       stage_ = 0;
@@ -102,12 +123,14 @@ class Ring {
     }
   }
 
+ private:
   const Job& job_;
   uint8_t* memory_;
   RingBarriers& barriers_;
-  int first_row_;
-  int end_row_;
-  int step_ = 0;
+  int first_column_;
+  int end_column_;
+  int step_;
+  int end_step_;
   int stage_ = 0;
   int lap_ = 0;
 };
