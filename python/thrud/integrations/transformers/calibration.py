@@ -46,7 +46,7 @@ class Findings:
     """The attention modules, in the order that they run."""
 
     served: dict[torch.nn.Module, Storage] = field(default_factory=dict)
-    obstacles: dict[torch.nn.Module, str] = field(default_factory=dict)
+    obstacles: dict[Any, str] = field(default_factory=dict)
 
 
 @dataclass

@@ -167,7 +167,7 @@ def _saved_tensors(layer: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(layer, LinearAttentionLayer):
         for index, conv in layer.conv_states.items():
             if conv is not None and layer.has_previous_state[index]:
-                yield f"conv_states.{index}", conv[..., -layer.conv_kernel_size[index] :]
+                yield f"conv_states.{index}", conv[..., -(layer.conv_kernel_size[index] or 0) :]
         for index, recurrent in layer.recurrent_states.items():
             if recurrent is not None:
                 yield f"recurrent_states.{index}", recurrent

@@ -4,6 +4,8 @@ Nothing that a step needs is read on the host, so decoding compiles to one CUDA 
 in `layout`. A sliding-window layer is a ring: page p of a row is kept in place `p % pages_per_row`.
 """
 
+from typing import Any
+
 import torch
 
 from thrud import PagedCache, UnsupportedError
@@ -23,6 +25,7 @@ class StaticPagedLayer(PagedLayer):
     """`layout.real` lacks the tokens of compiled steps, which the host never sees."""
 
     is_compileable = True
+    cumulative_length: Any  # A tensor of one integer, which transformers types as an int.
 
     def __init__(self, max_cache_len: int, *, is_sliding: bool, most_columns: float) -> None:
         """`most_columns` is what the whole cache holds, so that its first layer refuses more."""
@@ -145,7 +148,7 @@ class StaticPagedLayer(PagedLayer):
 
     def get_seq_length(self) -> int:
         """A tensor once there are pages, as in transformers' own static layer."""
-        return 0 if self.pages is None else self.cumulative_length  # type: ignore[return-value]
+        return 0 if self.pages is None else self.cumulative_length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.max_cache_len, 0
