@@ -72,6 +72,12 @@ def test_the_json_has_the_bytes_and_tokens_of_each_format(run, saved):
     assert report["weight_bytes"] == 2 * 8_190_735_360
 
 
+@pytest.mark.parametrize(("config", "counted"), [(QWEN3_8B, 136_896), (QWEN3_5_27B, 394_642)])
+def test_it_gives_the_tokens_that_engines_counted_on_an_h100(saved, config, counted):
+    folder = saved(config | {"num_hidden_layers": 5})
+    assert plan(folder, gpu="H100", cache_memory=GIB, context=33 * 1024).tokens["fp6"] == counted
+
+
 # Milliseconds a step of whole vLLM engines on an H100: stock on bf16, and Thrud on fp6.
 @pytest.mark.parametrize(
     ("config", "measured"),
