@@ -110,12 +110,38 @@ def generate(model, *, save_to=None, **options):
         return run, ranks, refusal
 
 
-def generate_quantized(model, **options):
-    """Replies whose every step has few rows, one to a long prompt, and each rank's banner line."""
+def few_and_many(llm):
+    """Replies whose every step has few rows, and one to a long prompt."""
     prompts = [random.Random(seed).choices(range(3, 300), k=5) for seed in range(8)]
-    with engines.running(model, attention_backend="THRUD", **options) as llm:
-        few, many = engines.ask(llm, prompts), engines.ask(llm, [list(range(3, 103))])
-        return few, many, llm.collective_rpc(linear_line)
+    return engines.ask(llm, prompts), engines.ask(llm, [list(range(3, 103))])
+
+
+@contextlib.contextmanager
+def running_qwen3(model, **options):
+    from vllm.model_executor.models import ModelRegistry, qwen3
+
+    # Given the class, vLLM starts no process to inspect it.
+    ModelRegistry.register_model("Qwen3ForCausalLM", qwen3.Qwen3ForCausalLM)
+    options |= {"attention_backend": "THRUD", "enable_prefix_caching": False}
+    with engines.running(model, **options) as llm:
+        yield llm
+
+
+def generate_quantized(model, **options):
+    with running_qwen3(model, **options) as llm:
+        return few_and_many(llm), llm.collective_rpc(linear_line)
+
+
+def generate_before_and_after_swapping(model, **options):
+    """One eager engine serves as both, since starting it takes most of the time."""
+    from thrud.integrations.vllm.weights import linears
+
+    def swap(worker):
+        return linears.swap([worker.get_model()], worker.vllm_config, worker.device, timed=False)
+
+    with running_qwen3(model, enforce_eager=True, **options) as llm:
+        stock, lines = few_and_many(llm), llm.collective_rpc(swap)
+        return stock, few_and_many(llm), lines[0]
 
 
 def linear_line(worker):

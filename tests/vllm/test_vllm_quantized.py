@@ -11,37 +11,41 @@ from quantized_models import CHECKPOINTS
 from tiny_models import worst_gap
 
 # On the CPU, vLLM's wheel has no quantised kernel but its emulation of NVFP4.
-CASES = [(name, "eager") for name in (CHECKPOINTS if ON_GPU else ["ModelOpt NVFP4"])]
-CASES += [("ModelOpt fp8", "compiled"), ("own fp8 blocks", "compiled")] * ON_GPU
+NAMES = list(CHECKPOINTS) if ON_GPU else ["ModelOpt NVFP4"]
 EMULATED = {"linear_backend": "emulation"}
-OPTIONS = {"eager": {}, "compiled": {"compilation_config": {"mode": 3}}}
 
 
 @pytest.fixture(scope="module")
 def runs(in_vllm, tmp_path_factory):
-    """On a GPU the engines start side by side."""
+    """The engines start side by side."""
     found = {}
-    with ThreadPoolExecutor(2 * len(CASES) if ON_GPU else 1) as pool:
-        for name, mode in CASES:
+    with ThreadPoolExecutor(len(NAMES)) as pool:
+        for name in NAMES:
             model, exact = quantized_models.save(tmp_path_factory.mktemp("quantized"), name)
-            cache = {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}
-            job = swapped_engines.generate_quantized, model
-            options = OPTIONS[mode] | (EMULATED if "NVFP4" in name else {})
-            switches = {"THRUD_LINEAR": "0"}, {"THRUD_LINEAR": "always"}
-            engines = (pool.submit(in_vllm, *job, env=x | cache, **options) for x in switches)
-            found[name, mode] = exact, *engines
+            job = swapped_engines.generate_before_and_after_swapping, model
+            found[name] = exact, pool.submit(in_vllm, *job, **EMULATED if "NVFP4" in name else {})
     return found
 
 
-@pytest.mark.parametrize(("name", "mode"), CASES)
-def test_log_probabilities_are_as_close_to_the_exact_model_as_vllms(runs, name, mode):
-    exact, stock, swapped = runs[name, mode]
-    (stock_few, stock_many, _), (few, many, (line,)) = stock.result(), swapped.result()
+@pytest.mark.parametrize("name", NAMES)
+def test_log_probabilities_are_as_close_to_the_exact_model_as_vllms(runs, name):
+    exact, run = runs[name]
+    (stock_few, stock_many), (few, many), line = run.result()
     assert line.startswith(f"9 of 9 layers swapped ({CHECKPOINTS[name][2]}, unquantised)")
-    print(f"\n{name}, {mode}, with the swaps and without:")
+    print(f"\n{name}, with the swaps and without:")
     assert worst_gap(exact, few) <= worst_gap(exact, stock_few)
     # The first token of a long prompt comes from vLLM's own kernels, but for the head.
     assert many[0].logprobs[0] == pytest.approx(stock_many[0].logprobs[0], abs=0.03)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="vLLM compiles range by range on a GPU only")
+def test_compiled_steps_of_few_rows_do_not_round_x(in_vllm, tmp_path):
+    model, exact = quantized_models.save(tmp_path, "ModelOpt fp8", num_hidden_layers=1)
+    job, env = (swapped_engines.generate_quantized, model), {"THRUD_LINEAR": "always"}
+    (few, many), (line,) = in_vllm(*job, env=env, compilation_config={"mode": 3})
+    assert line.endswith("compiled apart for up to 64 tokens")
+    assert worst_gap(exact, few) < 0.025  # As in bf16. Rounding x to fp8 costs more.
+    assert worst_gap(exact, many) < 0.3
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -49,7 +53,7 @@ def test_two_ranks_time_their_shards_and_make_one_choice(in_vllm, tmp_path):
     model, exact = quantized_models.save(tmp_path, "ModelOpt NVFP4", num_hidden_layers=1)
     env = {"THRUD_LINEAR": "1", "XDG_CACHE_HOME": str(tmp_path)}
     job = swapped_engines.generate_quantized, model
-    few, _, lines = in_vllm(*job, env=env, tensor_parallel_size=2, **EMULATED)
+    (few, _), lines = in_vllm(*job, env=env, tensor_parallel_size=2, **EMULATED)
     first, second = (line.split("; timed in")[0] for line in lines)
     assert first == second
     assert "layers swapped (nvfp4" in first, "the emulation decodes the whole weight in each call"
