@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,10 +15,12 @@ import thrud
 from thrud._core import linear as linear_module
 from thrud._core import linear_table
 from thrud._core.linear_table import LinearPlan
+from thrud._core.native import WEIGHT_FORMATS
 from thrud.cli import main
 from thrud.tools.bench.linear import report
+from thrud.tools.bench.linear.behind import BehindClock
 from thrud.tools.bench.linear.session import Measurement
-from thrud.tools.common.linear_shapes import Shape, parse_shapes
+from thrud.tools.common.linear_shapes import FORMATS, Shape, parse_shapes
 from thrud.tools.common.linear_workload import Bench, check_product
 from thrud.tools.tuning.search import search
 
@@ -219,6 +222,21 @@ def test_the_benchmark_saves_what_it_prints(device, command, tmp_path):
     measurements = json.loads(path.read_text())["measurements"]
     assert [each["kernel"] for each in measurements] == ["thrud", "torch", "thrud", "thrud"]
     assert all(report.line(Measurement(**each)) in output for each in measurements)
+
+
+def test_behind_a_small_kernel_in_every_format(device, command):
+    shapes = ",".join(f"130x144:{format}" for format in FORMATS)
+    status, output = command(f"bench linear --shapes {shapes} --rows 2 --behind --device {device}")
+    assert status == 0
+    assert re.findall(r"^(\w+): of a read", output, re.MULTILINE) == list(FORMATS)
+    assert {"plain", *FORMATS} == set(WEIGHT_FORMATS)
+
+
+def test_the_small_kernels_time_is_taken_off():
+    readings, called = iter([2.0, 12.0]), []
+    clock = SimpleNamespace(time=lambda call, rough=False: (call(3), next(readings))[1])
+    assert BehindClock(clock, "cpu").time(called.append) == 10
+    assert called == [3]
 
 
 def test_the_summary_is_of_plain_weights():

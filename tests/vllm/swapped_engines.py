@@ -1,6 +1,7 @@
 """Children that run real engines with the swaps on."""
 
 import contextlib
+import functools
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -132,7 +133,7 @@ def generate_quantized(model, **options):
         return few_and_many(llm), llm.collective_rpc(linear_line)
 
 
-def generate_before_and_after_swapping(model, **options):
+def before_and_after_swapping(model, **options):
     """One eager engine serves as both, since starting it takes most of the time."""
     from thrud.integrations.vllm.weights import linears
 
@@ -142,6 +143,16 @@ def generate_before_and_after_swapping(model, **options):
     with running_qwen3(model, enforce_eager=True, **options) as llm:
         stock, lines = few_and_many(llm), llm.collective_rpc(swap)
         return stock, few_and_many(llm), lines[0]
+
+
+def swap_each(checkpoints):
+    """In one process, since every engine needs the same imports and Triton kernels."""
+    from swapped_layers import outcome
+
+    return {
+        name: outcome(functools.partial(before_and_after_swapping, model, **options))
+        for name, (model, options) in checkpoints.items()
+    }
 
 
 def linear_line(worker):

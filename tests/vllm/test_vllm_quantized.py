@@ -1,7 +1,5 @@
 """Quantised checkpoints in engines, with the swaps and without. `pytest -s` prints the gaps."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import quantized_models
 import swapped_engines
@@ -11,26 +9,23 @@ from quantized_models import CHECKPOINTS
 from tiny_models import worst_gap
 
 # On the CPU, vLLM's wheel has no quantised kernel but its emulation of NVFP4.
-NAMES = list(CHECKPOINTS) if ON_GPU else ["ModelOpt NVFP4"]
+NAMES = list(CHECKPOINTS) if ON_GPU else ["compressed-tensors NVFP4"]
 EMULATED = {"linear_backend": "emulation"}
 
 
 @pytest.fixture(scope="module")
 def runs(in_vllm, tmp_path_factory):
-    """The engines start side by side."""
-    found = {}
-    with ThreadPoolExecutor(len(NAMES)) as pool:
-        for name in NAMES:
-            model, exact = quantized_models.save(tmp_path_factory.mktemp("quantized"), name)
-            job = swapped_engines.generate_before_and_after_swapping, model
-            found[name] = exact, pool.submit(in_vllm, *job, **EMULATED if "NVFP4" in name else {})
-    return found
+    saved = {x: quantized_models.save(tmp_path_factory.mktemp("quantized"), x) for x in NAMES}
+    jobs = {name: (saved[name][0], EMULATED if "NVFP4" in name else {}) for name in NAMES}
+    done = in_vllm(swapped_engines.swap_each, jobs)
+    return {name: (saved[name][1], done[name]) for name in NAMES}
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_log_probabilities_are_as_close_to_the_exact_model_as_vllms(runs, name):
     exact, run = runs[name]
-    (stock_few, stock_many), (few, many), line = run.result()
+    assert not isinstance(run, str), run
+    (stock_few, stock_many), (few, many), line = run
     assert line.startswith(f"9 of 9 layers swapped ({CHECKPOINTS[name][2]}, unquantised)")
     print(f"\n{name}, with the swaps and without:")
     assert worst_gap(exact, few) <= worst_gap(exact, stock_few)

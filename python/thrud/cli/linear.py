@@ -30,6 +30,12 @@ def linear(
     dtype: Dtype = "bf16",
     device: Device = None,
     threads: Threads = None,
+    behind: Annotated[
+        bool,
+        typer.Option(
+            "--behind", help="Put a small kernel before each call, and take its time off."
+        ),
+    ] = False,
     json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
 ) -> None:
     """Check and time linear layers, beside PyTorch's and a plain read of the weight.
@@ -37,19 +43,22 @@ def linear(
     Example: thrud bench linear --shapes 4096x4096 --rows 1,8
     """
     from thrud.tools.bench.linear import report, session
+    from thrud.tools.bench.linear.behind import BehindClock
     from thrud.tools.common.linear_workload import Bench
     from thrud.tools.common.machine import describe_machine
 
     check_destination(json, report.KIND)
     bench = Bench(device, dtype, threads)
+    if behind:
+        bench.clock = BehindClock(bench.clock, bench.device)
     measurements = session.run(bench, items(shapes), numbers("--rows", rows))
     machine, done = describe_machine(bench.device), []
-    print(f"{machine['hardware']}, {dtype}. {report.HEADER}")
+    print(f"{machine['hardware']}, {dtype}{behind * ', behind a small kernel'}. {report.HEADER}")
     for measurement in measurements:
         print(report.line(measurement), flush=True)
         done.append(measurement)
         if json:
-            Run(report.KIND, machine, done, {"dtype": dtype}).save(json)
+            Run(report.KIND, machine, done, {"dtype": dtype, "behind": behind}).save(json)
     print("", *report.summary(done), sep="\n")
 
 
