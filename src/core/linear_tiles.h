@@ -81,9 +81,11 @@ struct LinearInstance {
   // Of a block, copying warps included: as many as leave each thread the registers that it needs.
   [[nodiscard]] THRUD_SHARED constexpr int most_warps() const {
     if (plain()) return kPlainThreads / 32;
-    if (wgmma) return format == WeightFormat::kFp8Blocks && x_rows > kNarrowXRows ? 16 : 24;
-    if (x_rows <= (format == WeightFormat::kFp8Blocks ? kMmaXRows : kNarrowXRows)) return 20;
-    return x_rows < kWideXRows ? 16 : 12;
+    if (wgmma) return 24;
+    const int sum_sets = format == WeightFormat::kFp8Blocks ? 2 : 1;  // Scaled, and not yet.
+    const int sums = sum_sets * x_rows;
+    if (sums <= kNarrowXRows) return 20;
+    return sums < kWideXRows ? 16 : 12;
   }
 
   [[nodiscard]] constexpr int most_teams(bool tensor_copies) const {

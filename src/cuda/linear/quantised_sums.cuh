@@ -89,7 +89,7 @@ class MmaSyncSums : public QuantisedSums<Codec, kXRows, false> {
 
   THRUD_DEVICE void add(const uint8_t* stage, int depth) {
     // Scaling the sums of many rows leaves no registers for two tiles at once.
-    constexpr bool kOneAtATime = Base::kScalesSums && kXRows > kNarrowXRows;
+    constexpr bool kOneAtATime = Base::kScalesSums && kXRows == kWideXRows;
     if (!kOneAtATime && this->has_tile(1)) return add_tiles<0, 2>(stage, depth);
     if (this->has_tile(0)) add_tiles<0, 1>(stage, depth);
     if (kOneAtATime && this->has_tile(1)) add_tiles<1, 1>(stage, depth);
@@ -146,9 +146,14 @@ class WgmmaSums : public QuantisedSums<Codec, kXRows, true> {
       const DecodedTile tile = this->decode(stage, slab, 0);
       const uint64_t x = ptx::advanced(panels, slab * Base::kXPanelBytes);
       if constexpr (Base::kScalesSums) {
-        float unscaled[kXRows / 2];
-        multiply<false>(unscaled, tile.fragments, x);
-        tile.add_scaled(this->sums_[0], unscaled);
+        // Half of x at a time, since a second set of all the sums would cost two warpgroups.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          float unscaled[kXRows / 4];
+          multiply<false>(unscaled, tile.fragments,
+                          ptx::advanced(x, half * Base::kXPanelBytes / 2));
+          tile.add_scaled(this->sums_[0] + half * kXRows / 4, unscaled);
+        }
       } else {
         multiply<true>(this->sums_[0], tile.fragments, x);
       }
@@ -156,8 +161,8 @@ class WgmmaSums : public QuantisedSums<Codec, kXRows, true> {
   }
 
  private:
-  template <bool kAdd>
-  static THRUD_DEVICE void multiply(float (&sums)[kXRows / 2],
+  template <bool kAdd, int kCount>
+  static THRUD_DEVICE void multiply(float (&sums)[kCount],
                                     const ptx::Fragment (&weights)[kSlabMmas], uint64_t x) {
     ptx::wgmma_begin();
     ptx::wgmma<Codec::kType, kAdd>(sums, weights[0], x);
