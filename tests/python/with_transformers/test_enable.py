@@ -133,7 +133,7 @@ def bert():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: random_model("qwen3", head_dim=96), "Qwen3ForCausalLM: .*head_dim.*96"),
+        (lambda: random_model("qwen3", head_dim=96), "Qwen3ForCausalLM: .*head size 96"),
         (lambda: random_model("bloom"), "BloomForCausalLM: .*AttentionInterface"),
         (lambda: random_model("mamba"), "MambaForCausalLM: it has no attention"),
         (lambda: random_model("diffllama"), "DiffLlamaForCausalLM: "),
