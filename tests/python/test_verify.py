@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import thrud
 from thrud.cli import build_app
 from thrud.tools import verify
+from thrud.tools.common.linear_shapes import FORMATS
 
 
 def command(*arguments):
@@ -29,7 +30,7 @@ def test_every_format_passes(device):
     report = json.loads(result.stdout)
     assert not [check for check in report["checks"] if check["failure"]]
     assert result.exit_code == 0
-    assert {check["format"] for check in report["checks"]} == {*thrud.formats(), "nvfp4"}
+    assert {check["format"] for check in report["checks"]} == {*thrud.formats(), *FORMATS}
     assert report["machine"]["versions"]["thrud"] == thrud.__version__
 
 
