@@ -33,7 +33,6 @@ _PROMPT = Case(_HEADS, Batch.parse("1x128K:128K"), 1)
 _TOLERANCE = 0.01
 
 
-# A large GPU's tiles run on few SMs, or the H100's bus would limit them.
 _MOST_SMS, _SMS_FOR_A_LARGE_GPU = 48, 16
 _MMA_ROWS = 8  # The tensor cores take rows of q or x in eights.
 
@@ -47,6 +46,11 @@ def run(device: torch.device) -> list[Estimate]:
     return sorted(estimates, key=lambda each: [b.name for b in BOARDS].index(each.board))
 
 
+def _measured_sms(board: Board) -> int:
+    """A large GPU's tiles run on few SMs, or the H100's bus would limit them."""
+    return board.sm_count if board.sm_count <= _MOST_SMS else _SMS_FOR_A_LARGE_GPU
+
+
 def _padded(rows: int) -> int:
     return -(-rows // _MMA_ROWS) * _MMA_ROWS
 
@@ -54,9 +58,7 @@ def _padded(rows: int) -> int:
 class _Estimator:
     def __init__(self, device: torch.device, boards: list[Board]) -> None:
         self._device, self._arena, self._hertz = device, Arena(device), clock_hertz()
-        counts = {
-            b: b.sm_count if b.sm_count <= _MOST_SMS else _SMS_FOR_A_LARGE_GPU for b in boards
-        }
+        counts = {board: _measured_sms(board) for board in boards}
         partitions = {count: Partition(device, count) for count in set(counts.values())}
         self._partitions = {board: partitions[count] for board, count in counts.items()}
 

@@ -38,7 +38,7 @@ class Sample(NamedTuple):
     flops: int  # Of its tensor cores.
 
     def seconds_on(self, board: Board) -> float:
-        """Slower tensor cores add all of their extra time: none is taken to hide behind other work."""
+        """Slower tensor cores add all their extra time, as if none hid behind other work."""
         extra = self.flops * (1 / board.tensor_rate - 1 / H100_TENSOR_RATE)
         return (self.sm_clocks + extra) / (board.sm_count * board.hertz)
 
