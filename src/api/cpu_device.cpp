@@ -23,7 +23,8 @@ cpu::InstructionSet choose_set(const char* wanted) {
     if (cpu::supports(set)) return set;
     if (wanted != nullptr) fail(Fault::kUnsupported, "this processor cannot run platform ", wanted);
   }
-  fail(Fault::kInvalid, "platform \"", wanted, "\" is not a CPU's (portable, avx2 or avx512; on Arm, portable or neon)");
+  fail(Fault::kInvalid, "platform \"", wanted,
+       "\" is not a CPU's (portable, avx2 or avx512; on Arm, portable or neon)");
 }
 
 class CpuDevice final : public Device {

@@ -40,6 +40,11 @@ target_link_libraries(thrud_tests PRIVATE thrud_test_support)
 set_target_properties(thrud_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 
 add_test(NAME cpp COMMAND thrud_tests --gtest_brief=1)
+if(THRUD_CUDA_ARCHS AND NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME cpp_without_dependent_launch
+           COMMAND ${CMAKE_COMMAND} -E env THRUD_DEPENDENT_LAUNCH=0 $<TARGET_FILE:thrud_tests>
+                   --gtest_brief=1 --gtest_filter=Graphs.*_fp6:Linear.*/cuda*)
+endif()
 foreach(standard 14 17 20)
   add_test(NAME header_in_cpp${standard}
            COMMAND ${CMAKE_CXX_COMPILER} -std=c++${standard} -Wall -Wextra -pedantic -Werror

@@ -1,6 +1,7 @@
 // Capture in a CUDA graph, and replay with other contents.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "support/fixture.h"
 #include "support/gpu.h"
@@ -20,6 +21,24 @@ void expect_as_eager(Scene& scene, const std::function<void()>& replay) {
   const Result replayed = scene.result();
   EXPECT_TRUE(is_close(scene, replayed, scene.reference()));
   EXPECT_TRUE(same_bits(replayed, scene.run()));
+}
+
+// CTest runs this a second time, with THRUD_DEPENDENT_LAUNCH=0.
+TEST_P(Graphs, DependentLaunchFollowsItsSwitch) {
+  Case call = with_requests({{900, 2}});
+  call.appends = true;
+  Scene scene(device(), call);
+  EXPECT_TRUE(matches_reference(scene));
+
+  const thrud_context context = device().context();
+  const thrud_attention_shape shape{sizeof shape, format(), 1, 1, call.cache.head_dim, 1, 1};
+  char name[128];
+  check(thrud_attention_kernel_name(&context, &shape, name, sizeof name));
+  const bool has_it = !std::string_view(name).starts_with("cuda sm_8");
+  const char* value = std::getenv("THRUD_DEPENDENT_LAUNCH");  // NOLINT(concurrency-mt-unsafe)
+  const bool off = value != nullptr && std::string_view(value) == "0";
+  EXPECT_EQ(gpu::count_dependent_launches([&] { check(scene.launch()); }) > 0, has_it && !off);
+  EXPECT_EQ(std::string_view(name).ends_with("no dependent launch"), has_it && off);
 }
 
 TEST_P(Graphs, ReplayWithOtherLengthsAndRows) {

@@ -157,6 +157,18 @@ TEST_P(Numerics, Magnitudes) {
   }
 }
 
+// In the long-chunk kernel, rows of ordinary size share a factor, unless the scale is extreme or
+// negative. These cross each of those limits.
+TEST_P(Numerics, QueriesOfEverySizeWithTheScaleThatUndoesIt) {
+  for (const int power : {-40, -11, -10, 0, 8, 9, 40}) {
+    if (format() == THRUD_FORMAT_FP16 && std::abs(power) > 11) continue;
+    Case call = with_requests({{330, 20}});
+    call.q = noise_times(std::ldexp(1.0F, power));
+    call.scale = std::ldexp(power == 0 ? -0.2F : 0.2F, -power);
+    EXPECT_TRUE(matches_reference(device().with_workers(1), call)) << "2^" << power;
+  }
+}
+
 TEST_P(Numerics, EachRowHasItsOwnMagnitude) {
   const float decades = format() == THRUD_FORMAT_FP16 ? 3 : 15;
   for (const int tokens : kStepSizes) {

@@ -94,19 +94,24 @@ THRUD_DEFINE_WGMMA(128, THRUD_R64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70",
 THRUD_DEFINE_WGMMA(256, THRUD_R128, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134",
                    THRUD_D32(0), THRUD_D32(32), THRUD_D32(64), THRUD_D32(96))
 
-// The same for n = 64, with a in shared memory too.
-template <Dtype kType, bool kAdd = true>
-THRUD_DEVICE void wgmma(float (&d)[32], uint64_t a, uint64_t b) {
-#define THRUD_WGMMA_SHARED(type)                                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                    \
-               " {" THRUD_R32 "}, %32, %33, %34, 1, 1, 0, 0;"                                 \
-               : THRUD_D32(0) : "l"(a), "l"(b), "n"(kAdd ? 1 : 0))
-  if constexpr (kType == Dtype::kBf16) {
-    THRUD_WGMMA_SHARED("bf16");
-  } else {
-    THRUD_WGMMA_SHARED("f16");
+// The same with a in shared memory too.
+#define THRUD_WGMMA_SHARED(type, n, accumulators, operands, ...)                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                \
+               " {" accumulators "}, " operands ", 1, 1, 0, 0;"                               \
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"(kAdd ? 1 : 0))
+
+#define THRUD_DEFINE_WGMMA_SHARED(n, ...)                                                     \
+  template <Dtype kType, bool kAdd = true>                                                    \
+  THRUD_DEVICE void wgmma(float (&d)[(n) / 2], uint64_t a, uint64_t b) {                      \
+    if constexpr (kType == Dtype::kBf16) {                                                    \
+      THRUD_WGMMA_SHARED("bf16", n, __VA_ARGS__);                                             \
+    } else {                                                                                  \
+      THRUD_WGMMA_SHARED("f16", n, __VA_ARGS__);                                              \
+    }                                                                                         \
   }
-}
+
+THRUD_DEFINE_WGMMA_SHARED(64, THRUD_R32, "%32, %33, %34", THRUD_D32(0))
+THRUD_DEFINE_WGMMA_SHARED(128, THRUD_R64, "%64, %65, %66", THRUD_D32(0), THRUD_D32(32))
 // clang-format on
 
 }  // namespace thrud::cuda::ptx

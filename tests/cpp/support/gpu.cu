@@ -1,5 +1,6 @@
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -41,6 +42,19 @@ __global__ void copy_late_kernel(int* to, const int* from, int64_t count) {
 
 __global__ void busy_kernel() { spin(int64_t{10'000} * (blockIdx.x % 8)); }
 
+cudaGraph_t record(const std::function<void()>& work) {
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamBeginCapture(main_stream(), cudaStreamCaptureModeGlobal));
+  try {
+    work();
+  } catch (...) {
+    cudaStreamEndCapture(main_stream(), &graph);  // Later tests use the same stream.
+    throw;
+  }
+  check(cudaStreamEndCapture(main_stream(), &graph));
+  return graph;
+}
+
 }  // namespace
 
 bool present() {
@@ -80,20 +94,30 @@ void disturb() {
 }
 
 std::function<void()> capture(const std::function<void()>& work) {
-  cudaGraph_t graph = nullptr;
-  check(cudaStreamBeginCapture(main_stream(), cudaStreamCaptureModeGlobal));
-  try {
-    work();
-  } catch (...) {
-    cudaStreamEndCapture(main_stream(), &graph);  // Later tests use the same stream.
-    throw;
-  }
-  check(cudaStreamEndCapture(main_stream(), &graph));
+  cudaGraph_t graph = record(work);
   cudaGraphExec_t made = nullptr;
   check(cudaGraphInstantiate(&made, graph));
   check(cudaGraphDestroy(graph));
   const std::shared_ptr<CUgraphExec_st> executable(made, cudaGraphExecDestroy);
   return [executable] { check(cudaGraphLaunch(executable.get(), main_stream())); };
+}
+
+int count_dependent_launches(const std::function<void()>& work) {
+  constexpr size_t kMostEdges = 16;
+  cudaGraphNode_t from[kMostEdges];
+  cudaGraphNode_t to[kMostEdges];
+  cudaGraphEdgeData edges[kMostEdges];
+  size_t count = kMostEdges;
+  cudaGraph_t graph = record(work);
+#if CUDART_VERSION >= 13000
+  check(cudaGraphGetEdges(graph, from, to, edges, &count));
+#else
+  check(cudaGraphGetEdges_v2(graph, from, to, edges, &count));
+#endif
+  check(cudaGraphDestroy(graph));
+  return static_cast<int>(std::count_if(edges, edges + count, [](const cudaGraphEdgeData& edge) {
+    return edge.type == cudaGraphDependencyTypeProgrammatic;
+  }));
 }
 
 }  // namespace thrud_test::gpu

@@ -26,4 +26,7 @@ void disturb();
 // Captures what `work` launches, and returns the function that replays it.
 std::function<void()> capture(const std::function<void()>& work);
 
+// How many of the kernels that `work` launches may start before their predecessor ends.
+int count_dependent_launches(const std::function<void()>& work);
+
 }  // namespace thrud_test::gpu

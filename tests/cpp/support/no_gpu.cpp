@@ -15,5 +15,6 @@ void copy(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) { std::abort();
 void copy_late(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) { std::abort(); }
 void disturb() { std::abort(); }
 std::function<void()> capture(const std::function<void()>& /*work*/) { std::abort(); }
+int count_dependent_launches(const std::function<void()>& /*work*/) { std::abort(); }
 
 }  // namespace thrud_test::gpu

@@ -1,7 +1,7 @@
 // Paged attention for long prompt chunks on Hopper, where arithmetic is the limit and not memory.
 //
-// A block takes 128 query rows through all the tiles that they see. One warpgroup unpacks each tile
-// once into shared memory, and two others take 64 rows each:
+// A block takes 128 query rows through all the tiles that they see. One warpgroup, the filler,
+// unpacks each tile once into shared memory, and two readers take 64 rows each:
 //
 //   scores (rows x tokens)    = q (rows x channels)     keys (channels x tokens)
 //   output (rows x channels) += weights (rows x tokens) values (tokens x channels)
@@ -18,6 +18,7 @@
 namespace thrud::cuda {
 
 inline constexpr int kChunkThreads = (kChunkReaders + 1) * kWarpgroupThreads;
+inline constexpr int kChunkRegisters = (kChunkReaders + 1) * 168;  // Of a thread of each warpgroup.
 inline constexpr int kReaderRows = kChunkRows / kChunkReaders;
 
 template <Format kFormat, int kDim>
@@ -25,8 +26,7 @@ struct ChunkShared {
   ChunkRing<kFormat, kDim> ring;
   Piece piece;  // No rows if the block has no work.
   View view;
-  ScoreMap maps[kChunkRows];
-  Range seen[kChunkRows];
+  ChunkRow rows[kChunkRows];
 };
 
 // Finds the block's piece. Its first warp calls this.
@@ -59,34 +59,32 @@ class ChunkReader {
   static constexpr int kQueryBytes = kReaderRows * kDim * 2;
   static constexpr int kOutputPitch = kDim + 8;
 
+  // Of each thread. The filler gets the rest, and needs more for fp8's wider codes.
+  static constexpr int kRegisters = kFormat == Format::kFp8 ? 216 : 224;
+
   THRUD_DEVICE ChunkReader(const AttentionProblem& problem, ChunkShared<kFormat, kDim>& shared,
                            uint8_t* memory)
       : problem_(problem), shared_(shared), memory_(memory) {}
 
   THRUD_DEVICE void run() {
     prepare_rows();
-    Softmax softmax;
-    if (shared_.piece.tiles.size() > 0) {
-      if constexpr (kHasSpareRegisters) {
-        attend_overlapped(softmax);
-      } else {
-        attend_in_turns(softmax);
-      }
-    }
+    Softmax softmax(shared_.rows + warp_row(), problem_.softcap);
+    if (shared_.piece.tiles.size() > 0) attend(softmax);
     write(softmax);
   }
 
  private:
   using Pages = Codec<kFormat, kDim>;
   using Ring = ChunkRing<kFormat, kDim>;
-  using Softmax = ChunkSoftmax<Pages>;
+  using Softmax = ChunkSoftmax<Pages, Ring::kSpanTokens>;
   using Scores = typename Softmax::Scores;
+  using Span = typename Softmax::Span;
   using Weights = typename Softmax::Weights;
   using Query = Operand<kReaderRows>;
 
-  // From registers q costs no shared-memory bandwidth, which is the scarce thing here.
-  static constexpr bool kHasSpareRegisters = kDim <= 128;
-  static constexpr bool kHoldsQueries = kHasSpareRegisters;
+  // From registers q costs no shared-memory bandwidth, which is scarce here. This many fragments of
+  // it, each of 16 channels, are held: as many as do not spill.
+  static constexpr int kHeldQueries = kDim == 64 ? 4 : (kDim == 128 ? 3 : 0);
 
   // Barriers: one for both readers, and for each its own and its turn.
   static constexpr int kBothReaders = 1;
@@ -104,91 +102,56 @@ class ChunkReader {
     return start_ + kChunkReaders * kQueryBytes + Ring::slot_of(step) * Ring::kSlotBytes;
   }
 
-  // A tile's weights are made while the tensor cores have the next tile's keys, and that tile's
-  // scores while they have the values.
-  THRUD_DEVICE void attend_overlapped(Softmax& softmax) {
-    Ring& ring = shared_.ring;
-    const auto tiles = static_cast<uint32_t>(shared_.piece.tiles.size());
-    Scores products;
-    Scores scores;
-    multiply_first_keys(products);
-    ring.release(0);
-    find_scores(softmax, scores, products, 0);
-    for (uint32_t tile = 0; tile < tiles; ++tile) {
-      const uint32_t next_keys = wait_for_next(tile, tiles);
-      ptx::pin(scores);
-      ptx::wgmma_begin();
-      multiply_keys(products, next_keys);
-      Weights weights;
-      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], problem_.softcap,
-                     weights);
-      ptx::pin(output_);
-      ptx::wgmma_begin();
-      multiply_values(weights, 2 * tile + 1);
-      ptx::wgmma_wait<1>();
-      ptx::pin(products);
-      ring.release(2 * tile + 2);
-      find_scores(softmax, scores, products, next_keys / 2);
-      ptx::pin(scores);
-      ptx::wgmma_wait<0>();
-      ptx::pin(output_);
-      ring.release(2 * tile + 1);
-    }
-  }
-
-  THRUD_DEVICE void multiply_first_keys(Scores& products) {
-    wait_for(0);
-    ptx::wgmma_begin();
-    multiply_keys(products, 0);
-    ptx::wgmma_wait<0>();
-    ptx::pin(products);
-  }
-
-  THRUD_DEVICE void find_scores(const Softmax& softmax, Scores& scores, const Scores& products,
-                                uint32_t tile) const {
-    softmax.scale(scores, products, shared_.maps + warp_row(),
-                  shared_.ring.key_scales[Ring::slot_of(tile)], problem_.softcap);
-    const int position = (shared_.piece.tiles.begin + static_cast<int>(tile)) * kTileTokens;
-    if (needs_mask(shared_.view.by_all, position, kTileTokens)) {
-      Softmax::mask(scores, position, shared_.seen + warp_row());
-    }
-  }
-
-  // Waits for this tile's values and the next one's keys, and returns the step of those. The last
-  // tile multiplies its own keys again for nothing: a branch would serialise the wgmmas.
-  THRUD_DEVICE uint32_t wait_for_next(uint32_t tile, uint32_t tiles) {
-    const uint32_t next_keys = 2 * lesser(tile + 1, tiles - 1);
-    wait_for(greater(next_keys, 2 * tile + 1));
-    return next_keys;
-  }
-
   // The readers take turns, so that the tensor cores serve one while the other is in its softmax.
-  THRUD_DEVICE void attend_in_turns(Softmax& softmax) {
+  THRUD_DEVICE void attend(Softmax& softmax) {
     Ring& ring = shared_.ring;
-    const auto tiles = static_cast<uint32_t>(shared_.piece.tiles.size());
+    const uint32_t spans = Ring::spans_of(shared_.piece);
     if (reader_ == 1) pass_turn();
     Scores scores;
-    multiply_first_keys(scores);
-    for (uint32_t tile = 0; tile < tiles; ++tile) {
+    wait_for(0);
+    ptx::wgmma_begin();
+    multiply_keys(scores, 0);
+    Span inputs = read_span(softmax, 0);
+    ptx::wgmma_wait<0>();
+    for (uint32_t span = 0; span < spans; ++span) {
       ptx::pin(scores);
-      ring.release(2 * tile);
-      find_scores(softmax, scores, scores, tile);
+      ring.release(2 * span);
       Weights weights;
-      softmax.update(scores, output_, ring.value_scales[Ring::slot_of(tile)], problem_.softcap,
-                     weights);
+      softmax.update(scores, inputs, [&](int row) { return seen_by(row, span); }, output_, weights);
 
-      const uint32_t next_keys = wait_for_next(tile, tiles);
+      // The last span multiplies its own keys again in vain: a branch would serialise the wgmmas.
+      const uint32_t next = lesser(span + 1, spans - 1);
+      wait_for(greater(2 * next, 2 * span + 1));
       ptx::sync_threads(kFirstTurn + reader_, kReaderThreads);
       ptx::pin(output_);
       ptx::wgmma_begin();
-      multiply_values(weights, 2 * tile + 1);
-      multiply_keys(scores, next_keys);
-      if (reader_ == 0 || tile + 1 < tiles) pass_turn();
+      multiply_values(weights, 2 * span + 1);
+      multiply_keys(scores, 2 * next);
+      if (reader_ == 0 || span + 1 < spans) pass_turn();
       ptx::wgmma_wait<1>();
-      ring.release(2 * tile + 1);
+      ring.release(2 * span + 1);
+      inputs = read_span(softmax, next);
       ptx::wgmma_wait<0>();
       ptx::pin(output_);
     }
+  }
+
+  // Shared memory is slow to answer while it feeds the tensor cores, so this runs beside them.
+  [[nodiscard]] THRUD_DEVICE Span read_span(const Softmax& softmax, uint32_t span) const {
+    const Ring& ring = shared_.ring;
+    const int position = Ring::position_of(shared_.piece, span);
+    return softmax.read_span(ring.key_scales[Ring::slot_of(span)],
+                             ring.value_scales[Ring::slot_of(span)],
+                             needs_mask(shared_.view.by_all, position, Ring::kSpanTokens));
+  }
+
+  // For one of the warp's rows, counted from the span's first token.
+  [[nodiscard]] THRUD_DEVICE Range seen_by(int row, uint32_t span) const {
+    const Piece& piece = shared_.piece;
+    const int token = place_of(problem_, piece, lesser(warp_row() + row, piece.rows - 1)).token;
+    const Range seen = reach(problem_, piece.request, token, token);
+    const int position = Ring::position_of(piece, span);
+    return {seen.begin - position, seen.end - position};
   }
 
   THRUD_DEVICE void pass_turn() const { ptx::arrive_at(kFirstTurn + 1 - reader_, kReaderThreads); }
@@ -198,21 +161,19 @@ class ChunkReader {
     own.first_row += reader_ * kReaderRows;
     own.rows -= reader_ * kReaderRows;
     const Team alone;
-    Queries<Pages, kDim, kReaderRows, Query> rows(problem_, own, alone);
+    constexpr RowFactors kFactors = Pages::kPacked ? RowFactors::kShared : RowFactors::kOwn;
+    Queries<Pages, kDim, kReaderRows, Query, kFactors> rows(problem_, own, alone);
     rows.locate();
     rows.start_loads();
-    rows.store(queries(),
-               [&](int row, ScoreMap map) { shared_.maps[reader_ * kReaderRows + row] = map; });
-    if (const int row = ptx::thread_index() % kWarpgroupThreads; row < kReaderRows) {
-      const int token = place_of(problem_, own, lesser(row, own.rows - 1)).token;
-      shared_.seen[reader_ * kReaderRows + row] = reach(problem_, own.request, token, token);
-    }
+    rows.store(queries(), [&](int row, ScoreMap map) {
+      shared_.rows[reader_ * kReaderRows + row] = ChunkRow::of<Pages>(problem_, map);
+    });
     ptx::publish_to_async_proxy();
     ptx::sync_threads(kFirstOwn + reader_, kWarpgroupThreads);
-    if constexpr (kHoldsQueries) {
+    if constexpr (kHeldQueries > 0) {
       const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
 #pragma unroll
-      for (int i = 0; i < kDim / 16; ++i) {
+      for (int i = 0; i < kHeldQueries; ++i) {
         ptx::load_matrices<false, 4>(
             held_queries_[i].x, queries() + Query::offset(row, 2 * i + ptx::lane_index() / 16));
       }
@@ -239,7 +200,7 @@ class ChunkReader {
   template <bool kAdd>
   THRUD_DEVICE void multiply_channels(Scores& scores, uint64_t rows, uint64_t keys, int i) const {
     const uint64_t b = ptx::advanced(keys, i / 4 * kSwizzleBytes + i % 4 * 32);
-    if constexpr (kHoldsQueries) {
+    if (i < kHeldQueries) {
       ptx::wgmma<Pages::kType, kAdd>(scores, held_queries_[i], b);
     } else {
       ptx::wgmma<Pages::kType, kAdd>(scores, ptx::advanced(rows, i * Query::kStepBytes), b);
@@ -250,7 +211,7 @@ class ChunkReader {
     const uint64_t values =
         ptx::swizzled_descriptor(slot(step), kSwizzleBytes, Ring::kBlockBytes / 2);
 #pragma unroll
-    for (int i = 0; i < kTileTokens / 16; ++i) {
+    for (int i = 0; i < Ring::kSpanTokens / 16; ++i) {
       ptx::wgmma<Pages::kType, true, true>(output_, weights[i],
                                            ptx::advanced(values, i * Ring::kBlockBytes));
     }
@@ -270,9 +231,10 @@ class ChunkReader {
       const float total = softmax.total(half);
       if (warp_row() + row >= piece.rows) continue;
       const float terms = broken ? NAN : total;
-      const float kept = OutputRow::of(problem_, piece, warp_row() + row)
-                             .finish(problem_, Denominator::of(softmax.anchor(half), terms),
-                                     ptx::lane_index() % 4 == 0);
+      const float kept =
+          OutputRow::of(problem_, piece, warp_row() + row)
+              .finish(problem_, Denominator::of(shared_.rows[warp_row() + row].anchor, terms),
+                      ptx::lane_index() % 4 == 0);
       const float factor = terms == 0 ? 0 : kept * __fdividef(unit, terms);
 #pragma unroll
       for (int i = 2 * half; i < kDim / 2; i += 4) {
@@ -299,7 +261,7 @@ class ChunkReader {
   uint8_t* memory_;
   int reader_ = ptx::uniform(ptx::thread_index() / kWarpgroupThreads - 1);
   SharedAddress start_ = ptx::uniform(ptx::shared_address(memory_));
-  Fragment held_queries_[kHoldsQueries ? kDim / 16 : 1];
+  Fragment held_queries_[greater(kHeldQueries, 1)];
   float output_[kDim / 2] = {};
 };
 
@@ -322,15 +284,14 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     if (shared.piece.rows == 0) return;
 
     using Reader = ChunkReader<kFormat, kDim>;
-    constexpr int kReaderRegisters = format_info(kFormat).packed ? 232 : 216;
     if (ptx::warp_index() < kTileBlocks) {
-      ptx::give_up_registers<504 - kChunkReaders * kReaderRegisters>();
+      ptx::give_up_registers<kChunkRegisters - kChunkReaders * Reader::kRegisters>();
       ChunkFiller<kFormat, kDim>(
           problem, shared.piece, shared.view, shared.ring,
           ptx::shared_address(chunk_memory) + kChunkReaders * Reader::kQueryBytes)
           .run();
     } else {
-      ptx::claim_registers<kReaderRegisters>();
+      ptx::claim_registers<Reader::kRegisters>();
       Reader(problem, shared, chunk_memory).run();
     }
   } else {

@@ -1,6 +1,7 @@
 // The long-chunk kernel's ring of 16-bit tiles, and the warpgroup that fills it.
 #pragma once
 
+#include "cuda/attention/chunk/softmax.cuh"
 #include "cuda/attention/common/pipeline.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -12,23 +13,30 @@ inline constexpr int kChunkReaders = 2;  // Warpgroups, beside the one that fill
 // A swizzled tile. The swizzle follows address bits, so the slots must lie on multiples of this.
 inline constexpr int kSwizzleBytes = 1024;
 
-// Step 2t is the keys of a piece's tile t, and step 2t + 1 its values. A slot has PlainRows'
+// A span is the tiles that the readers multiply at once. Each span costs a round of barriers, so it
+// is as long as the registers for its scores allow.
+template <int kDim>
+inline constexpr int kSpanTiles = kDim <= 128 ? 2 : 1;
+
+// Step 2s is the keys of a piece's span s, and step 2s + 1 its values. A slot has PlainRows'
 // layout.
 template <Format kFormat, int kDim>
 struct ChunkRing {
-  static constexpr int kSlots = kDim == 256 ? 4 : 8;
+  static constexpr int kSpanTokens = kSpanTiles<kDim> * kTileTokens;
   static constexpr int kBlockBytes = kBlockTokens * kDim * 2;
-  static constexpr int kSlotBytes = kTileBlocks * kBlockBytes;
+  static constexpr int kTileBytes = kTileBlocks * kBlockBytes;
+  static constexpr int kSlotBytes = kSpanTiles<kDim> * kTileBytes;
+  static constexpr int kSlots = lesser(128 * 1024 / kSlotBytes, 8);
   static constexpr int kBytes = kSlots * kSlotBytes;
 
   ptx::PhaseBarrier filled[kSlots];
   ptx::PhaseBarrier emptied[kSlots];
   StageBarriers<kSlots / 2> landed;
 
-  // For twice the tiles that the slots hold, since a tile's scales outlive its keys.
-  static constexpr int kScales = format_info(kFormat).packed ? kTileTokens : 1;
-  alignas(8) float key_scales[kSlots][kScales];
-  alignas(8) float value_scales[kSlots][kScales];
+  // For twice the spans that the slots hold, since a span's scales outlive its keys.
+  static constexpr int kScales = format_info(kFormat).packed ? kSpanTokens : 1;
+  alignas(16) float key_scales[kSlots][kScales];
+  alignas(16) float value_scales[kSlots][kScales];
 
   BadPages bad_pages;
 
@@ -46,6 +54,14 @@ struct ChunkRing {
     return format_info(kFormat).packed && step % 2 == 0;
   }
 
+  THRUD_DEVICE static uint32_t spans_of(const Piece& piece) {
+    return ceil_div<uint32_t>(piece.tiles.size(), kSpanTiles<kDim>);
+  }
+
+  THRUD_DEVICE static int position_of(const Piece& piece, uint32_t span) {
+    return piece.tiles.begin * kTileTokens + static_cast<int>(span) * kSpanTokens;
+  }
+
   THRUD_DEVICE static uint32_t slot_of(uint32_t step) { return step % kSlots; }
   THRUD_DEVICE static int round_of(uint32_t step) { return static_cast<int>(step / kSlots); }
 
@@ -59,7 +75,7 @@ struct ChunkRing {
 };
 
 // 16-bit pages are copied straight into the ring. Others land in stages of their own, and each warp
-// unpacks its 16 tokens from there, with the codec that the tile kernel uses.
+// unpacks its 16 tokens of each tile from there, with the codec that the tile kernel uses.
 template <Format kFormat, int kDim>
 class ChunkFiller {
  public:
@@ -69,12 +85,14 @@ class ChunkFiller {
   static constexpr bool kDirect = Pages::kSixteenBit;
   static constexpr int kBlockPitch = TileShape{kFormat, kDim, 0}.block_pitch();
   static constexpr int kStages = Ring::kSlots / 2;
-  static constexpr int kStagingBytes = kDirect ? 0 : kStages * kTileBlocks * kBlockPitch;
+  static constexpr int kTiles = kSpanTiles<kDim>;
+  static constexpr int kStagingBytes = kDirect ? 0 : kStages * kTiles * kTileBlocks * kBlockPitch;
 
   // The stages follow the slots.
   THRUD_DEVICE ChunkFiller(const AttentionProblem& problem, const Piece& piece, const View& view,
                            Ring& ring, SharedAddress slots)
-      : piece_(piece),
+      : problem_(problem),
+        piece_(piece),
         view_(view),
         ring_(ring),
         slots_(slots),
@@ -82,14 +100,13 @@ class ChunkFiller {
                   {slots + Ring::kBytes, kStages, false}) {}
 
   THRUD_DEVICE void run() {
-    const auto steps = static_cast<uint32_t>(2 * piece_.tiles.size());
+    const auto steps = 2 * Ring::spans_of(piece_);
     if (steps == 0) return;
     pipeline_.pages().follow(pipeline_.pages().restart(), view_);
     if constexpr (!kDirect) pipeline_.fill();
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; step += 2) {
-      const int tile = piece_.tiles.begin + static_cast<int>(step / 2);
-      const int position = tile * kTileTokens + ptx::warp_index() * kBlockTokens;
+      const int position = Ring::position_of(piece_, step / 2) + ptx::warp_index() * kBlockTokens;
       fill<Part::kKey>(step, position);
       fill<Part::kValue>(step + 1, position);
     }
@@ -97,8 +114,9 @@ class ChunkFiller {
 
  private:
   using Unpacked = PlainRows<2 * kDim>;
-  using Stream = Pipeline<Pages, kBlockPitch>;
+  using Stream = Pipeline<Pages, kBlockPitch, kTiles>;
 
+  // Here and below, `position` and `block` are those of the warp's block in the span's first tile.
   template <Part kPart>
   THRUD_DEVICE void fill(uint32_t step, int position) {
     const SharedAddress block =
@@ -111,7 +129,8 @@ class ChunkFiller {
   }
 
   [[nodiscard]] THRUD_DEVICE bool has_unseen(int position) const {
-    return position < view_.by_any.begin || position + kBlockTokens > view_.by_any.end;
+    return position < view_.by_any.begin ||
+           position + (kTiles - 1) * kTileTokens + kBlockTokens > view_.by_any.end;
   }
 
   [[nodiscard]] THRUD_DEVICE bool own_token_is_seen(int position) const {
@@ -121,13 +140,18 @@ class ChunkFiller {
 
   THRUD_DEVICE void clear_unseen(int position, SharedAddress block) const {
     __syncwarp();
-    if (!own_token_is_seen(position)) Unpacked::clear_token(block);
+#pragma unroll 1
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (!own_token_is_seen(position + tile * kTileTokens)) {
+        Unpacked::clear_token(block + tile * Ring::kTileBytes);
+      }
+    }
   }
 
   template <Part kPart>
   THRUD_DEVICE void copy(uint32_t step, int position, SharedAddress block) {
     ring_.wait_emptied(step);
-    pipeline_.pages().template copy<kPart>(block, nullptr, false);
+    pipeline_.pages().template copy<kPart>(block, Ring::kTileBytes, nullptr, false);
     ptx::PhaseBarrier& filled = ring_.filled[Ring::slot_of(step)];
     if (kPart == Part::kValue && has_unseen(position)) {
       ptx::wait_for_all_copies();
@@ -144,27 +168,31 @@ class ChunkFiller {
   THRUD_DEVICE void unpack(uint32_t step, int position, SharedAddress block) {
     using Decoder =
         std::conditional_t<kPart == Part::kKey, typename Pages::Keys, typename Pages::Values>;
-    constexpr int kSlices = kDim / kGroupChannels;
+    constexpr int kRowSlices = kDim / kGroupChannels;
+    constexpr int kSlices = kTiles * kRowSlices;
     constexpr int kAhead = lesser(kSlices, Pages::kPacked || kSlices == 2 ? 2 : 1);
     const SharedAddress stored = pipeline_.own_block(pipeline_.template wait<kPart>());
+    const auto fetch = [&](int slice) {
+      return Decoder::template fetch<false, 4>(stored + slice / kRowSlices * Stream::kTileBytes,
+                                               slice % kRowSlices);
+    };
     typename Decoder::template Stored<4> words[kSlices];
 #pragma unroll
-    for (int slice = 0; slice < kAhead; ++slice)
-      words[slice] = Decoder::template fetch<false, 4>(stored, slice);
+    for (int slice = 0; slice < kAhead; ++slice) words[slice] = fetch(slice);
     ring_.wait_emptied(step);
     if constexpr (Pages::kPacked && kPart == Part::kKey) keep_scales(step / 2, position, stored);
 
     const SharedAddress row = block + Unpacked::matrix_row(0);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
+      const int offset = slice / kRowSlices * Ring::kTileBytes + slice % kRowSlices * kSwizzleBytes;
       Fragment fragments[4];
       Decoder::template widen<false>(fragments, words[slice]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        ptx::store_matrices((row ^ i * 2 * kCopyBytes) + slice * kSwizzleBytes, fragments[i].x);
+        ptx::store_matrices((row ^ i * 2 * kCopyBytes) + offset, fragments[i].x);
       }
-      if (slice + kAhead < kSlices)
-        words[slice + kAhead] = Decoder::template fetch<false, 4>(stored, slice + kAhead);
+      if (slice + kAhead < kSlices) words[slice + kAhead] = fetch(slice + kAhead);
     }
     if (!Pages::kPacked && kPart == Part::kValue && has_unseen(position)) {
       clear_unseen(position, block);
@@ -175,16 +203,20 @@ class ChunkFiller {
   }
 
   // Half the lanes take the keys' scales, and half the values'.
-  THRUD_DEVICE void keep_scales(uint32_t tile, int position, SharedAddress keys) {
+  THRUD_DEVICE void keep_scales(uint32_t span, int position, SharedAddress keys) {
     const int token = Warpgroup::fresh_thread() % kBlockTokens;
-    const float2 scales = Pages::scales(keys, token);
-    const float value_scale = own_token_is_seen(position) ? scales.y : 0;
     const bool of_key = (Warpgroup::fresh_thread() & kBlockTokens) == 0;
     auto& table = of_key ? ring_.key_scales : ring_.value_scales;
-    table[Ring::slot_of(tile)][ptx::warp_index() * kBlockTokens + token] =
-        of_key ? scales.x : value_scale;
+    float* own = table[Ring::slot_of(span)] + ptx::warp_index() * kBlockTokens + scale_place(token);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const float2 scales = Pages::scales(keys + tile * Stream::kTileBytes, token);
+      const float value_scale = own_token_is_seen(position + tile * kTileTokens) ? scales.y : 0;
+      own[tile * kTileTokens] = of_key ? scales.x * shared_factor<Pages>(problem_) : value_scale;
+    }
   }
 
+  const AttentionProblem& problem_;
   const Piece& piece_;
   const View& view_;
   Ring& ring_;

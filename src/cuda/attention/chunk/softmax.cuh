@@ -1,8 +1,10 @@
 // The running softmax of the long-chunk kernel. Query rows are the accumulator's rows here, so a
-// lane has 16 tokens of each of two, and four lanes have a row to themselves.
+// lane has a quarter of the tokens of each of two, and four lanes have a row to themselves.
 //
 // Instructions are the limit. So while a row's anchor is small enough for one float to hold it
-// well, its scores are made with the anchor already taken off, at no cost.
+// well, its scores are made with the anchor already taken off, at no cost. And for a packed cache,
+// rows of ordinary size share one factor, which the keys' scales take in. A score is then one
+// multiply-add.
 #pragma once
 
 #include "cuda/attention/common/anchor.cuh"
@@ -10,55 +12,91 @@
 
 namespace thrud::cuda {
 
+// Where a token's scale lies among the 16 of its block. A lane's four are neighbours.
+THRUD_DEVICE int scale_place(int token) { return token % 8 / 2 * 4 + token / 8 * 2 + token % 2; }
+
+// What the keys' scales of a packed cache are multiplied by as they enter the ring: the factor of
+// every row that takes kSharedPower. The limits keep that product in range.
 template <class Codec>
+THRUD_DEVICE float shared_factor(const AttentionProblem& problem) {
+  return clamped(problem.scale, 0x1p-30F, 0x1p30F) * kLog2E * (Codec::kUnit / (1 << kSharedPower));
+}
+
+// In shared memory, since the products take nearly all the registers.
+struct alignas(16) ChunkRow {
+  ScoreMap map;  // For a packed cache, its factor is what shared_factor() lacks.
+  Anchor anchor;
+
+  template <class Codec>
+  THRUD_DEVICE static ChunkRow of(const AttentionProblem& problem, ScoreMap map) {
+    if constexpr (Codec::kPacked) {
+      const float shared = shared_factor<Codec>(problem);
+      map.factor = map.factor == shared ? 1 : __fdividef(map.factor, shared);
+    }
+    return {map, Anchor::none()};
+  }
+
+  // A softcap needs the scores as they are.
+  [[nodiscard]] THRUD_DEVICE bool has_small_anchor(float softcap) const {
+    return fabsf(anchor.score) < (softcap == 0 ? 512.0F : 0.0F);
+  }
+
+  [[nodiscard]] THRUD_DEVICE float taken_off(bool small) const {
+    return small ? anchor.score + anchor.shift : 0;
+  }
+
+  [[nodiscard]] THRUD_DEVICE Anchor left_on(bool small) const {
+    return {small ? 0 : anchor.score, small ? 0 : anchor.shift};
+  }
+};
+
+template <class Codec, int kTokens>
 class ChunkSoftmax {
  public:
-  using Scores = float[kTileTokens / 2];
-  using Weights = Fragment[kTileTokens / 16];
+  static constexpr int kScores = kTokens / 2;
+  using Scores = float[kScores];
+  using Weights = Fragment[kTokens / 16];
 
-  // `maps` begins at the warp's first row.
-  THRUD_DEVICE void scale(Scores& scores, const Scores& products, const ScoreMap* maps,
-                          const float* key_scales, float softcap) const {
-#pragma unroll
-    for (int i = 0; i < kTileTokens / 2; ++i) {
-      const ScoreMap map = maps[accumulator_row(i)];
-      const float product = Codec::kPacked ? products[i] * for_token(key_scales, i) : products[i];
-      scores[i] = fmaf(product, map.factor,
-                       (Codec::kPacked ? map.offset : 0) - taken_off(row_of(i), softcap));
-    }
-    if (softcap == 0) return;
-#pragma unroll
-    for (float& score : scores) score = capped(score, softcap);
+  // What turns a span's products into weights.
+  struct Span {
+    ScoreMap maps[2];  // Of the lane's rows, with a small anchor taken off.
+    const float* key_scales;
+    const float* value_scales;
+    bool masked;  // Whether any row misses any of its tokens.
+  };
+
+  // `rows` begins at the warp's first.
+  THRUD_DEVICE ChunkSoftmax(ChunkRow* rows, float softcap)
+      : rows_(rows + accumulator_row(0)),
+        softcap_(softcap),
+        all_share_factor_(!Codec::kPacked ||
+                          in_all_lanes(own_row(0).map.factor == 1 && own_row(1).map.factor == 1)) {}
+
+  [[nodiscard]] THRUD_DEVICE Span read_span(const float* key_scales, const float* value_scales,
+                                            bool masked) const {
+    return {{map_of(0), map_of(1)}, key_scales, value_scales, masked};
   }
 
-  // `seen` begins at the warp's first row.
-  THRUD_DEVICE static void mask(Scores& scores, int first_position, const Range* seen) {
-#pragma unroll
-    for (int i = 0; i < kTileTokens / 2; ++i) {
-      const Range range = seen[accumulator_row(i)];
-      const int position = first_position + accumulator_column(i);
-      if (position < range.begin || position >= range.end) scores[i] = -INFINITY;
+  // Makes a span's weights from its products, rescaling `output` first if an anchor of this warp
+  // must move. seen_by(row) gives the tokens of the span that one of the warp's rows sees.
+  template <int kSize, class SeenBy>
+  THRUD_DEVICE void update(Scores& scores, const Span& span, const SeenBy& seen_by,
+                           float (&output)[kSize], Weights& weights) {
+    const bool usual = all_taken_off_ && all_share_factor_ && !span.masked;
+    Totals totals{};
+    bool must_move = false;
+    if (usual) {
+      // With no branch between these two, the exponentials overlap the other arithmetic.
+      scale(scores, span);
+      totals = weigh<true>(scores, {}, span.value_scales, weights);
+      must_move = totals.any_passed();
     }
-  }
-
-  // Makes the tile's weights, rescaling `output` first if an anchor of this warp must move.
-  template <int kSize>
-  THRUD_DEVICE void update(const Scores& scores, float (&output)[kSize], const float* value_scales,
-                           float softcap, Weights& weights) {
-    float terms[2];
-    Anchor rest[2] = {left_on(0, softcap), left_on(1, softcap)};
-    const Passed passed = all_taken_off_ ? weigh<false>(scores, rest, value_scales, weights, terms)
-                                         : weigh<true>(scores, rest, value_scales, weights, terms);
-    if (__any_sync(ptx::kAllLanes, passed.rows[0] || passed.rows[1]) != 0) {
-      asm volatile("" ::: "memory");  // Reload the scales: keeping them for this would spill.
-      move_anchor<0>(scores, output, value_scales, passed.rows[0], softcap, rest[0]);
-      move_anchor<1>(scores, output, value_scales, passed.rows[1], softcap, rest[1]);
-      all_taken_off_ =
-          __all_sync(ptx::kAllLanes, is_small(0, softcap) && is_small(1, softcap)) != 0;
-      weigh<true>(scores, rest, value_scales, weights, terms);
+    if (!usual || must_move) {
+      if (!usual) find_unusual_scores(scores, span, seen_by);
+      totals = weigh_in_full(scores, span.value_scales, totals, must_move, output, weights);
     }
-    sums_[0] += terms[0];
-    sums_[1] += terms[1];
+    sums_[0] += totals.terms[0];
+    sums_[1] += totals.terms[1];
   }
 
   [[nodiscard]] THRUD_DEVICE float total(int row) const {
@@ -66,47 +104,119 @@ class ChunkSoftmax {
     return pair + __shfl_xor_sync(ptx::kAllLanes, pair, 2);
   }
 
-  [[nodiscard]] THRUD_DEVICE const Anchor& anchor(int row) const { return anchors_[row]; }
-
  private:
-  struct Passed {
-    bool rows[2];
+  // Of the lane's two rows.
+  struct Totals {
+    float terms[2];
+    bool passed[2];  // Whether a weight is past the limit.
+
+    [[nodiscard]] THRUD_DEVICE bool any_passed() const {
+      return __any_sync(ptx::kAllLanes, passed[0] || passed[1]) != 0;
+    }
   };
+
+  THRUD_DEVICE static bool in_all_lanes(bool holds) {
+    return __all_sync(ptx::kAllLanes, holds) != 0;
+  }
+
+  // Makes the compiler read shared memory again. Keeping the scales for a rare path would spill.
+  THRUD_DEVICE static void forget_loads() { asm volatile("" ::: "memory"); }
 
   THRUD_DEVICE static int row_of(int i) { return i / 2 % 2; }
 
-  // A softcap needs the scores as they are.
-  [[nodiscard]] THRUD_DEVICE bool is_small(int row, float softcap) const {
-    return fabsf(anchors_[row].score) < (softcap == 0 ? 512.0F : 0.0F);
+  [[nodiscard]] THRUD_DEVICE ChunkRow& own_row(int row) const { return rows_[8 * row]; }
+
+  [[nodiscard]] THRUD_DEVICE Anchor left_on(int row) const {
+    return own_row(row).left_on(own_row(row).has_small_anchor(softcap_));
   }
 
-  [[nodiscard]] THRUD_DEVICE float taken_off(int row, float softcap) const {
-    return is_small(row, softcap) ? anchors_[row].score + anchors_[row].shift : 0;
-  }
-
-  [[nodiscard]] THRUD_DEVICE Anchor left_on(int row, float softcap) const {
-    const bool small = is_small(row, softcap);
-    return {small ? 0 : anchors_[row].score, small ? 0 : anchors_[row].shift};
+  [[nodiscard]] THRUD_DEVICE ScoreMap map_of(int row) const {
+    const ChunkRow own = own_row(row);
+    const float taken_off = own.taken_off(own.has_small_anchor(softcap_));
+    return {own.map.factor, (Codec::kPacked ? own.map.offset : 0) - taken_off};
   }
 
   THRUD_DEVICE static float for_token(const float* scales, int i) {
-    const float2 pair = *reinterpret_cast<const float2*>(scales + accumulator_column(i - i % 2));
+    const float4 four = reinterpret_cast<const float4*>(scales)[i / 8 * 4 + ptx::lane_index() % 4];
+    const float2 pair = i / 4 % 2 == 0 ? float2{four.x, four.y} : float2{four.z, four.w};
     return i % 2 == 0 ? pair.x : pair.y;
   }
 
-  // Finds the rows with a weight past the limit. Looking at the rounded weights takes half the
-  // instructions. A term too large for the denominator can hide behind a value scale of 0, so the
-  // sums are checked too.
-  template <bool kAnyRest>
-  THRUD_DEVICE static Passed weigh(const Scores& scores, const Anchor (&rest)[2],
-                                   const float* value_scales, Weights& weights, float (&terms)[2]) {
-    uint32_t heaviest[2] = {};
-    terms[0] = terms[1] = 0;
+  THRUD_DEVICE static void scale(Scores& scores, const Span& span) {
 #pragma unroll
-    for (int i = 0; i < kTileTokens / 2; i += 2) {
+    for (int i = 0; i < kScores; ++i) {
+      ScoreMap map = span.maps[row_of(i)];
+      if constexpr (Codec::kPacked) map.factor = for_token(span.key_scales, i);
+      scores[i] = fmaf(scores[i], map.factor, map.offset);
+    }
+  }
+
+  template <class SeenBy>
+  THRUD_DEVICE void find_unusual_scores(Scores& scores, const Span& span,
+                                        const SeenBy& seen_by) const {
+    if (!all_share_factor_) {
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] *= span.maps[row_of(i)].factor;
+    }
+    scale(scores, span);
+    if (softcap_ != 0) cap(scores);
+    if (span.masked) mask(scores, seen_by);
+  }
+
+  THRUD_DEVICE void cap(Scores& scores) const {
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      if (i % 8 == 0) __syncwarp();  // Or the compiler starts so many at once that they spill.
+      scores[i] = capped(scores[i], softcap_);
+    }
+  }
+
+  template <class SeenBy>
+  THRUD_DEVICE static void mask(Scores& scores, const SeenBy& seen_by) {
+    const Range seen[2] = {seen_by(accumulator_row(0)), seen_by(accumulator_row(2))};
+    const int first = accumulator_column(0);
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      const Range& range = seen[row_of(i)];
+      const int distance = i / 4 * 8 + i % 2;  // From the lane's first token.
+      if (distance < range.begin - first || distance >= range.end - first) scores[i] = -INFINITY;
+    }
+  }
+
+  // Weighs scores of any size, and does so again if anchors have to move. `must_move` says that
+  // `totals` has found so already. It is a loop so that the weights have one more source, not two,
+  // which would cost the usual path a copy of each.
+  template <int kSize>
+  THRUD_DEVICE Totals weigh_in_full(const Scores& scores, const float* value_scales, Totals totals,
+                                    bool must_move, float (&output)[kSize], Weights& weights) {
+    forget_loads();
+    Anchor rest[2] = {left_on(0), left_on(1)};
+#pragma unroll 1
+    for (;; must_move = true) {
+      forget_loads();
+      if (must_move) {
+        rest[0] = move_anchor<0>(scores, output, value_scales, totals.passed[0]);
+        rest[1] = move_anchor<1>(scores, output, value_scales, totals.passed[1]);
+        all_taken_off_ = in_all_lanes(own_row(0).has_small_anchor(softcap_) &&
+                                      own_row(1).has_small_anchor(softcap_));
+      }
+      totals = weigh<false>(scores, rest, value_scales, weights);
+      if (must_move || !totals.any_passed()) return totals;
+    }
+  }
+
+  // `rest` is what is still to be taken off each row's scores. Looking for the limit in the rounded
+  // weights takes half the instructions. A term too large for the denominator can hide behind a
+  // value scale of 0, so the sums are checked too.
+  template <bool kNoRest>
+  THRUD_DEVICE static Totals weigh(const Scores& scores, const Anchor (&rest)[2],
+                                   const float* value_scales, Weights& weights) {
+    float terms[2] = {-0.0F, -0.0F};  // Adding to -0 needs no instruction.
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) {
       const int row = row_of(i);
       const auto term_of = [&](float score) {
-        return ptx::exp2_fast(kAnyRest ? rest[row].exponent(score) : score);
+        return ptx::exp2_fast(kNoRest ? score : rest[row].exponent(score));
       };
       const float2 term{term_of(scores[i]), term_of(scores[i + 1])};
       const uint32_t pair = Codec::kPacked
@@ -115,25 +225,33 @@ class ChunkSoftmax {
                                 : ptx::pack(Codec::kType, term.x, term.y);
       weights[i / 8].x[i / 2 % 4] = pair;
       terms[row] += term.x + term.y;
-      if constexpr (Codec::kPacked) heaviest[row] = ptx::max_of_fp16_pairs(heaviest[row], pair);
     }
     constexpr float kLimit = 1 << static_cast<int>(kWeightLimit);
     const auto passed = [&](int row) {
-      const float2 weight = ptx::unpack(Dtype::kFp16, heaviest[row]);
-      return Codec::kPacked ? fmaxf(fmaxf(weight.x, weight.y), terms[row] * 0x1p-70F) > kLimit
-                            : terms[row] > kLimit;
+      return (Codec::kPacked ? fmaxf(heaviest(weights, row), terms[row] * 0x1p-70F) : terms[row]) >
+             kLimit;
     };
-    return {{passed(0), passed(1)}};
+    return {{terms[0], terms[1]}, {passed(0), passed(1)}};
   }
 
-  // Only if one of the row's own lanes `passed`, so that no row's bits depend on another's.
+  THRUD_DEVICE static float heaviest(const Weights& weights, int row) {
+    uint32_t pair = 0;
+#pragma unroll
+    for (const Fragment& block : weights) {
+      pair = ptx::max_of_fp16_pairs(ptx::max_of_fp16_pairs(pair, block.x[row]), block.x[row + 2]);
+    }
+    const float2 both = ptx::unpack(Dtype::kFp16, pair);
+    return fmaxf(both.x, both.y);
+  }
+
+  // Only if one of the row's own lanes `passed`, so that no row's bits depend on another's. Returns
+  // what is then still to be taken off the scores.
   template <int kRow, int kSize>
-  THRUD_DEVICE void move_anchor(const Scores& scores, float (&output)[kSize],
-                                const float* value_scales, bool passed, float softcap,
-                                Anchor& rest) {
+  THRUD_DEVICE Anchor move_anchor(const Scores& scores, float (&output)[kSize],
+                                  const float* value_scales, bool passed) {
     Anchor best{-INFINITY, 0};
 #pragma unroll
-    for (int i = 0; i < kTileTokens / 2; ++i) {
+    for (int i = 0; i < kScores; ++i) {
       if (row_of(i) != kRow) continue;
       const float shift = Codec::kPacked ? log_value_scale(for_token(value_scales, i)) : 0;
       best = Anchor::heavier<Codec::kPacked>(best, {scores[i], shift});
@@ -143,17 +261,28 @@ class ChunkSoftmax {
     const bool moves =
         (__ballot_sync(ptx::kAllLanes, passed) >> (ptx::lane_index() & ~3) & 15) != 0;
 
+    const ChunkRow row = own_row(kRow);
+    const bool small = row.has_small_anchor(softcap_);
+    Anchor rest = row.left_on(small);
+
     // A sum passes the limit before any one of its terms need.
     const float factor = rest.follow(best, moves ? kLift : INFINITY);
-    if (moves) anchors_[kRow] = {rest.score + taken_off(kRow, softcap), rest.shift};
+    __syncwarp();
+    if (moves && ptx::lane_index() % 4 == 0) {
+      own_row(kRow).anchor = {rest.score + row.taken_off(small), rest.shift};
+    }
+    __syncwarp();
     sums_[kRow] *= factor;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       if (row_of(i) == kRow) output[i] *= factor;
     }
+    return rest;
   }
 
-  Anchor anchors_[2] = {Anchor::none(), Anchor::none()};
+  ChunkRow* rows_;  // From the lane's first on.
+  float softcap_;
+  bool all_share_factor_;
   float sums_[2] = {};
   bool all_taken_off_ = false;  // In the whole warp.
 };

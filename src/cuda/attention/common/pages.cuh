@@ -27,12 +27,13 @@ struct alignas(16) BadPages {
 };
 
 // A lane looks up one tile, so the table costs one load and one division in 32 tiles.
-template <class Codec>
+// Each copy takes the warp's block of kTiles tiles.
+template <class Codec, int kTiles = 1>
 class PageWalk {
  public:
   // A packed block is contiguous, so on Hopper one instruction copies it.
   static constexpr bool kBulk = Codec::kPacked && ptx::kHasBulkCopy;
-  static constexpr int kArrivals = kBulk ? 1 : ptx::kWarpSize;
+  static constexpr int kArrivals = kBulk ? kTiles : ptx::kWarpSize;
 
   // The last three arguments are in shared memory.
   THRUD_DEVICE PageWalk(const AttentionProblem& problem, const Piece& piece, const View& view,
@@ -83,26 +84,29 @@ class PageWalk {
     }
   }
 
-  // Starts the next tile's keys, or then its values. `landed`, if not null, gets kArrivals arrivals
-  // once they are there. A block that no row sees, or that is past the piece, is not copied.
+  // Starts the next tiles' keys, or then their values, `tile_pitch` bytes apart. `landed`, if not
+  // null, gets kArrivals arrivals once they are there. A block that no row sees, or that is past
+  // the piece, is not copied.
   template <Part kPart>
-  THRUD_DEVICE void copy(SharedAddress to, ptx::PhaseBarrier* landed, bool reads_once) {
+  THRUD_DEVICE void copy(SharedAddress to, int tile_pitch, ptx::PhaseBarrier* landed,
+                         bool reads_once) {
     constexpr bool kKeys = kPart == Part::kKey;
     const uint64_t policy = ptx::eviction_policy(reads_once);
-    const uint8_t* from = from_lane(kKeys || Codec::kPacked ? keys_ : values_, copied_);
-    if constexpr (kBulk) {
-      constexpr BlockLayout kBlock = Codec::kBlock;
-      constexpr int kBytes = kKeys ? kBlock.values_at() : kBlock.value_bytes;
-      landed->copy_bulk(to, from + (kKeys ? 0 : kBlock.values_at()), from == nullptr ? 0 : kBytes,
-                        policy);
-    } else {
-      if (from != nullptr) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile, to += tile_pitch) {
+      const uint8_t* from = from_lane(kKeys || Codec::kPacked ? keys_ : values_, copied_ + tile);
+      if constexpr (kBulk) {
+        constexpr BlockLayout kBlock = Codec::kBlock;
+        constexpr int kBytes = kKeys ? kBlock.values_at() : kBlock.value_bytes;
+        landed->copy_bulk(to, from + (kKeys ? 0 : kBlock.values_at()), from == nullptr ? 0 : kBytes,
+                          policy);
+      } else if (from != nullptr) {
         Codec::template copy<kPart>(to, from, kKeys ? problem_.cache.keys : problem_.cache.values,
                                     policy);
       }
-      if (landed != nullptr) landed->arrive_after_copies();
     }
-    if constexpr (!kKeys) ++copied_;
+    if (!kBulk && landed != nullptr) landed->arrive_after_copies();
+    if constexpr (!kKeys) copied_ += kTiles;
   }
 
   // Must follow each tile's copies but a piece's first 31.

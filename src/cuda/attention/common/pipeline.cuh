@@ -18,21 +18,24 @@ struct Stages {
 template <int kStages>
 using StageBarriers = ptx::PhaseBarrier[kTileBlocks][kStages];
 
-template <class Codec, int kBlockPitch>
+// A stage holds kTiles tiles.
+template <class Codec, int kBlockPitch, int kTiles = 1>
 class Pipeline {
  public:
+  using Walk = PageWalk<Codec, kTiles>;
+  static constexpr int kTileBytes = kTileBlocks * kBlockPitch;
+
   template <int kStages>
-  THRUD_DEVICE Pipeline(const PageWalk<Codec>& pages, StageBarriers<kStages>& barriers,
-                        const Stages& stages)
+  THRUD_DEVICE Pipeline(const Walk& pages, StageBarriers<kStages>& barriers, const Stages& stages)
       : pages_(pages), stages_(stages), landed_(barriers[warp_]) {
     if (ptx::lane_index() == 0) {
 #pragma unroll
-      for (int stage = 0; stage < kStages; ++stage) landed_[stage].init(PageWalk<Codec>::kArrivals);
+      for (int stage = 0; stage < kStages; ++stage) landed_[stage].init(Walk::kArrivals);
     }
     __syncwarp();
   }
 
-  THRUD_DEVICE PageWalk<Codec>& pages() { return pages_; }
+  THRUD_DEVICE Walk& pages() { return pages_; }
 
   // Starts a copy into every stage. The walk is at the start of a piece.
   THRUD_DEVICE void fill() {
@@ -72,7 +75,7 @@ class Pipeline {
   }
 
  private:
-  static constexpr int kStageBytes = kTileBlocks * kBlockPitch;
+  static constexpr int kStageBytes = kTiles * kTileBytes;
 
   template <Part kPart>
   [[nodiscard]] THRUD_DEVICE int stage() const {
@@ -81,7 +84,7 @@ class Pipeline {
 
   template <Part kPart>
   THRUD_DEVICE void copy_next() {
-    pages_.template copy<kPart>(own_block(stages_.first + stage<kPart>() * kStageBytes),
+    pages_.template copy<kPart>(own_block(stages_.first + stage<kPart>() * kStageBytes), kTileBytes,
                                 landed_ + stage<kPart>(), stages_.reads_once);
     if constexpr (kPart == Part::kValue) {
       const bool wraps = key_stage_ + 2 == stages_.count;
@@ -90,7 +93,7 @@ class Pipeline {
     }
   }
 
-  PageWalk<Codec> pages_;
+  Walk pages_;
   Stages stages_;
   int warp_ = ptx::uniform(Warpgroup::warp());
   ptx::PhaseBarrier* landed_;

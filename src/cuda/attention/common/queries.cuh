@@ -14,9 +14,14 @@ struct alignas(8) ScoreMap {
   float offset;
 };
 
+// Each row is multiplied by a power of two, which puts its largest channel in [2^10, 2^11). Where
+// rows share a factor, those that fp16 holds as well with kSharedPower all take that instead.
+enum class RowFactors : bool { kOwn, kShared };
+inline constexpr int kSharedPower = 5;
+
 // A team makes one operand of kRows rows, its members taking passes in turn. Rows past the piece's
 // are 0.
-template <class Codec, int kDim, int kRows, class Layout>
+template <class Codec, int kDim, int kRows, class Layout, RowFactors kFactors = RowFactors::kOwn>
 class Queries {
  public:
   THRUD_DEVICE Queries(const AttentionProblem& problem, const Piece& piece, const Team& team)
@@ -119,7 +124,14 @@ class Queries {
       row.apply_hadamard();
     }
     constexpr int kTop = 10;  // The largest channel lands in [2^10, 2^11).
-    const int exponent = clamped(bits_as<int>(row.largest_magnitude()) >> 23 & 0xFF, 24, 254);
+    const float largest = row.largest_magnitude();
+    int exponent = clamped(bits_as<int>(largest) >> 23 & 0xFF, 24, 254);
+    if constexpr (kFactors == RowFactors::kShared) {
+      // From 2^-4 up, fp16's subnormals are still finer than its rounding of the large channels.
+      const float raised = largest * (1 << kSharedPower);
+      if (raised == 0 || (raised >= 0x1p-4F && raised < 0x1p15F))
+        exponent = 127 + kTop - kSharedPower;
+    }
     const auto up = bits_as<float>((254 + kTop - exponent) << 23);
 #pragma unroll
     for (int word = 0; word < kChannels / 2; ++word) {
