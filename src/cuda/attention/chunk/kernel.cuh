@@ -78,7 +78,6 @@ class ChunkReader {
   using Ring = ChunkRing<kFormat, kDim>;
   using Softmax = ChunkSoftmax<Pages, Ring::kSpanTokens>;
   using Scores = typename Softmax::Scores;
-  using Span = typename Softmax::Span;
   using Weights = typename Softmax::Weights;
   using Query = Operand<kReaderRows>;
 
@@ -106,16 +105,20 @@ class ChunkReader {
   THRUD_DEVICE void attend(Softmax& softmax) {
     Ring& ring = shared_.ring;
     const uint32_t spans = Ring::spans_of(shared_.piece);
+    const Range whole = whole_spans();
     if (reader_ == 1) pass_turn();
     Scores scores;
     wait_for(0);
     ptx::wgmma_begin();
     multiply_keys(scores, 0);
-    Span inputs = read_span(softmax, 0);
     ptx::wgmma_wait<0>();
     for (uint32_t span = 0; span < spans; ++span) {
       ptx::pin(scores);
       ring.release(2 * span);
+      const auto index = static_cast<int>(span);
+      const SpanInputs inputs{ring.key_scales[Ring::slot_of(span)],
+                              ring.value_scales[Ring::slot_of(span)],
+                              index < whole.begin || index >= whole.end};
       Weights weights;
       softmax.update(scores, inputs, [&](int row) { return seen_by(row, span); }, output_, weights);
 
@@ -130,19 +133,17 @@ class ChunkReader {
       if (reader_ == 0 || span + 1 < spans) pass_turn();
       ptx::wgmma_wait<1>();
       ring.release(2 * span + 1);
-      inputs = read_span(softmax, next);
       ptx::wgmma_wait<0>();
       ptx::pin(output_);
     }
   }
 
-  // Shared memory is slow to answer while it feeds the tensor cores, so this runs beside them.
-  [[nodiscard]] THRUD_DEVICE Span read_span(const Softmax& softmax, uint32_t span) const {
-    const Ring& ring = shared_.ring;
-    const int position = Ring::position_of(shared_.piece, span);
-    return softmax.read_span(ring.key_scales[Ring::slot_of(span)],
-                             ring.value_scales[Ring::slot_of(span)],
-                             needs_mask(shared_.view.by_all, position, Ring::kSpanTokens));
+  // The spans of which every row sees every token.
+  [[nodiscard]] THRUD_DEVICE Range whole_spans() const {
+    const Range& seen = shared_.view.by_all;
+    const int start = Ring::position_of(shared_.piece, 0);
+    return {ptx::uniform(ceil_div(greater(seen.begin - start, 0), Ring::kSpanTokens)),
+            ptx::uniform(greater(seen.end - start, 0) / Ring::kSpanTokens)};
   }
 
   // For one of the warp's rows, counted from the span's first token.

@@ -50,20 +50,19 @@ struct alignas(16) ChunkRow {
   }
 };
 
+// What turns a span's products into weights. The arrays are in shared memory.
+struct SpanInputs {
+  const float* key_scales;
+  const float* value_scales;
+  bool masked;  // Whether any row misses any of its tokens.
+};
+
 template <class Codec, int kTokens>
 class ChunkSoftmax {
  public:
   static constexpr int kScores = kTokens / 2;
   using Scores = float[kScores];
   using Weights = Fragment[kTokens / 16];
-
-  // What turns a span's products into weights.
-  struct Span {
-    ScoreMap maps[2];  // Of the lane's rows, with a small anchor taken off.
-    const float* key_scales;
-    const float* value_scales;
-    bool masked;  // Whether any row misses any of its tokens.
-  };
 
   // `rows` begins at the warp's first.
   THRUD_DEVICE ChunkSoftmax(ChunkRow* rows, float softcap)
@@ -72,22 +71,17 @@ class ChunkSoftmax {
         all_share_factor_(!Codec::kPacked ||
                           in_all_lanes(own_row(0).map.factor == 1 && own_row(1).map.factor == 1)) {}
 
-  [[nodiscard]] THRUD_DEVICE Span read_span(const float* key_scales, const float* value_scales,
-                                            bool masked) const {
-    return {{map_of(0), map_of(1)}, key_scales, value_scales, masked};
-  }
-
   // Makes a span's weights from its products, rescaling `output` first if an anchor of this warp
   // must move. seen_by(row) gives the tokens of the span that one of the warp's rows sees.
   template <int kSize, class SeenBy>
-  THRUD_DEVICE void update(Scores& scores, const Span& span, const SeenBy& seen_by,
+  THRUD_DEVICE void update(Scores& scores, const SpanInputs& span, const SeenBy& seen_by,
                            float (&output)[kSize], Weights& weights) {
     const bool usual = all_taken_off_ && all_share_factor_ && !span.masked;
     Totals totals{};
     bool must_move = false;
     if (usual) {
       // With no branch between these two, the exponentials overlap the other arithmetic.
-      scale(scores, span);
+      scale<true>(scores, span.key_scales);
       totals = weigh<true>(scores, {}, span.value_scales, weights);
       must_move = totals.any_passed();
     }
@@ -130,35 +124,32 @@ class ChunkSoftmax {
     return own_row(row).left_on(own_row(row).has_small_anchor(softcap_));
   }
 
-  [[nodiscard]] THRUD_DEVICE ScoreMap map_of(int row) const {
-    const ChunkRow own = own_row(row);
-    const float taken_off = own.taken_off(own.has_small_anchor(softcap_));
-    return {own.map.factor, (Codec::kPacked ? own.map.offset : 0) - taken_off};
-  }
-
   THRUD_DEVICE static float for_token(const float* scales, int i) {
     const float4 four = reinterpret_cast<const float4*>(scales)[i / 8 * 4 + ptx::lane_index() % 4];
     const float2 pair = i / 4 % 2 == 0 ? float2{four.x, four.y} : float2{four.z, four.w};
     return i % 2 == 0 ? pair.x : pair.y;
   }
 
-  THRUD_DEVICE static void scale(Scores& scores, const Span& span) {
+  template <bool kAllSmall>
+  THRUD_DEVICE void scale(Scores& scores, const float* key_scales) const {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      ScoreMap map = span.maps[row_of(i)];
-      if constexpr (Codec::kPacked) map.factor = for_token(span.key_scales, i);
-      scores[i] = fmaf(scores[i], map.factor, map.offset);
+      const ChunkRow row = own_row(row_of(i));
+      const float taken_off = row.taken_off(kAllSmall || row.has_small_anchor(softcap_));
+      scores[i] = Codec::kPacked
+                      ? fmaf(scores[i], for_token(key_scales, i), row.map.offset - taken_off)
+                      : fmaf(scores[i], row.map.factor, -taken_off);
     }
   }
 
   template <class SeenBy>
-  THRUD_DEVICE void find_unusual_scores(Scores& scores, const Span& span,
+  THRUD_DEVICE void find_unusual_scores(Scores& scores, const SpanInputs& span,
                                         const SeenBy& seen_by) const {
     if (!all_share_factor_) {
 #pragma unroll
-      for (int i = 0; i < kScores; ++i) scores[i] *= span.maps[row_of(i)].factor;
+      for (int i = 0; i < kScores; ++i) scores[i] *= own_row(row_of(i)).map.factor;
     }
-    scale(scores, span);
+    scale<false>(scores, span.key_scales);
     if (softcap_ != 0) cap(scores);
     if (span.masked) mask(scores, seen_by);
   }

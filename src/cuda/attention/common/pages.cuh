@@ -90,23 +90,10 @@ class PageWalk {
   template <Part kPart>
   THRUD_DEVICE void copy(SharedAddress to, int tile_pitch, ptx::PhaseBarrier* landed,
                          bool reads_once) {
-    constexpr bool kKeys = kPart == Part::kKey;
-    const uint64_t policy = ptx::eviction_policy(reads_once);
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile, to += tile_pitch) {
-      const uint8_t* from = from_lane(kKeys || Codec::kPacked ? keys_ : values_, copied_ + tile);
-      if constexpr (kBulk) {
-        constexpr BlockLayout kBlock = Codec::kBlock;
-        constexpr int kBytes = kKeys ? kBlock.values_at() : kBlock.value_bytes;
-        landed->copy_bulk(to, from + (kKeys ? 0 : kBlock.values_at()), from == nullptr ? 0 : kBytes,
-                          policy);
-      } else if (from != nullptr) {
-        Codec::template copy<kPart>(to, from, kKeys ? problem_.cache.keys : problem_.cache.values,
-                                    policy);
-      }
-    }
-    if (!kBulk && landed != nullptr) landed->arrive_after_copies();
-    if constexpr (!kKeys) copied_ += kTiles;
+    static_assert(kTiles <= 2);
+    if constexpr (kTiles == 2) copy_block<kPart>(to, 0, kBulk ? landed : nullptr, reads_once);
+    copy_block<kPart>(to + (kTiles - 1) * tile_pitch, kTiles - 1, landed, reads_once);
+    if constexpr (kPart == Part::kValue) copied_ += kTiles;
   }
 
   // Must follow each tile's copies but a piece's first 31.
@@ -115,6 +102,26 @@ class PageWalk {
   }
 
  private:
+  template <Part kPart>
+  THRUD_DEVICE void copy_block(SharedAddress to, int tile, ptx::PhaseBarrier* landed,
+                               bool reads_once) const {
+    constexpr bool kKeys = kPart == Part::kKey;
+    const uint64_t policy = ptx::eviction_policy(reads_once);
+    const uint8_t* from = from_lane(kKeys || Codec::kPacked ? keys_ : values_, copied_ + tile);
+    if constexpr (kBulk) {
+      constexpr BlockLayout kBlock = Codec::kBlock;
+      constexpr int kBytes = kKeys ? kBlock.values_at() : kBlock.value_bytes;
+      landed->copy_bulk(to, from + (kKeys ? 0 : kBlock.values_at()), from == nullptr ? 0 : kBytes,
+                        policy);
+    } else {
+      if (from != nullptr) {
+        Codec::template copy<kPart>(to, from, kKeys ? problem_.cache.keys : problem_.cache.values,
+                                    policy);
+      }
+      if (landed != nullptr) landed->arrive_after_copies();
+    }
+  }
+
   // Of the block that this lane looks up.
   [[nodiscard]] THRUD_DEVICE int position() const {
     const int tile = piece_.tiles.begin + copied_ + ptx::lane_index();
