@@ -83,7 +83,8 @@ class ChunkReader {
 
   // From registers q costs no shared-memory bandwidth, which is scarce here. This many fragments of
   // it, each of 16 channels, are held: as many as do not spill.
-  static constexpr int kHeldQueries = kDim == 64 ? 4 : (kDim == 128 ? 3 : 0);
+  static constexpr int kHeldQueries =
+      kDim == 256 || (kDim == 128 && kFormat == Format::kFp8) ? 3 : 4;
 
   // Barriers: one for both readers, and for each its own and its turn.
   static constexpr int kBothReaders = 1;
@@ -171,13 +172,11 @@ class ChunkReader {
     });
     ptx::publish_to_async_proxy();
     ptx::sync_threads(kFirstOwn + reader_, kWarpgroupThreads);
-    if constexpr (kHeldQueries > 0) {
-      const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
+    const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
 #pragma unroll
-      for (int i = 0; i < kHeldQueries; ++i) {
-        ptx::load_matrices<false, 4>(
-            held_queries_[i].x, queries() + Query::offset(row, 2 * i + ptx::lane_index() / 16));
-      }
+    for (int i = 0; i < kHeldQueries; ++i) {
+      ptx::load_matrices<false, 4>(held_queries_[i].x,
+                                   queries() + Query::offset(row, 2 * i + ptx::lane_index() / 16));
     }
   }
 
@@ -262,7 +261,7 @@ class ChunkReader {
   uint8_t* memory_;
   int reader_ = ptx::uniform(ptx::thread_index() / kWarpgroupThreads - 1);
   SharedAddress start_ = ptx::uniform(ptx::shared_address(memory_));
-  Fragment held_queries_[greater(kHeldQueries, 1)];
+  Fragment held_queries_[kHeldQueries];
   float output_[kDim / 2] = {};
 };
 
