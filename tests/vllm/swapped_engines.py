@@ -155,6 +155,12 @@ def swap_each(checkpoints):
     }
 
 
+def generate_after_reloading(model, other, **options):
+    with running_qwen3(model, **options) as llm:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": other})
+        return few_and_many(llm)[0]
+
+
 def linear_line(worker):
     return getattr(worker, "thrud_swaps", {}).get("linear")
 

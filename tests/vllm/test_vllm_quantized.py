@@ -33,6 +33,15 @@ def test_log_probabilities_are_as_close_to_the_exact_model_as_vllms(runs, name):
     assert many[0].logprobs[0] == pytest.approx(stock_many[0].logprobs[0], abs=0.03)
 
 
+def test_swapped_layers_follow_reloaded_weights(in_vllm, tmp_path):
+    (model, _), (other, exact) = (
+        quantized_models.save(tmp_path / name, "ModelOpt NVFP4", num_hidden_layers=1, **changes)
+        for name, changes in (("first", {}), ("second", {"initializer_range": 0.05}))
+    )
+    job = swapped_engines.generate_after_reloading, model, other
+    assert worst_gap(exact, in_vllm(*job, env={"THRUD_LINEAR": "always"}, **EMULATED)) < 0.03
+
+
 @pytest.mark.skipif(not ON_GPU, reason="vLLM compiles range by range on a GPU only")
 def test_compiled_steps_of_few_rows_do_not_round_x(in_vllm, tmp_path):
     model, exact = quantized_models.save(tmp_path, "ModelOpt fp8", num_hidden_layers=1)
