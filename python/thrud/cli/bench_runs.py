@@ -12,16 +12,23 @@ Saved = Annotated[Path, typer.Argument(help="Saved by a benchmark's --json.")]
 
 
 def plot(
-    file: Saved,
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="Saved by a benchmark's --json. Several if from `thrud bench engine`."),
+    ],
     out: Annotated[Path, typer.Option("--out", "-o", help="An .svg, .png or .pdf file.")],
 ) -> None:
-    """Draw Thrud's times from a saved run.
+    """Draw Thrud's times from a saved run, or what whole engines gain over the first of them.
 
     Example: thrud bench plot run.json -o run.svg
     """
     from thrud.tools.bench import runs
+    from thrud.tools.bench.engine import chart, results
 
-    runs.draw([runs.load(file)], out)
+    if len(files) == 1 and (run := runs.load(files[0])).kind != results.KIND:
+        runs.draw([run], out)
+    else:
+        chart.draw([chart.load(file) for file in files], out)
 
 
 def compare(
