@@ -15,8 +15,8 @@ inline std::string driver_remedy(int driver, int toolkit) {
   if (driver == 0) {
     return "no NVIDIA driver was found; install one, or give the container access to the GPU";
   }
-  const std::string update = "the NVIDIA driver is for " + text(driver) +
-                             ", but Thrud was built with " + text(toolkit) + "; update the driver";
+  std::string update = "the NVIDIA driver is for " + text(driver) + ", but Thrud was built with " +
+                       text(toolkit) + "; update the driver";
   if (major(driver) < major(kOldestToolkit)) return update;
 
   // A driver loads the machine code of any toolkit with its own major version.
