@@ -37,7 +37,7 @@ def load(path: Path) -> Timings:
         times = reader(run)
         if not times or not all(1e-6 < time < 1e15 for time in times.values()):
             raise ValueError("it has no times, or one that is not a positive number")
-    versions = (f"{name} {version}" for name, version in run.machine.get("versions", {}).items())
+    versions = (f"{name} {x}" for name, x in run.machine.get("versions", {}).items() if x)
     machine = ", ".join([run.machine.get("hardware", "hardware not recorded"), *versions])
     return Timings(path, run.kind, machine, unit, times)
 

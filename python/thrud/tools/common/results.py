@@ -62,7 +62,7 @@ class Run(NamedTuple):
 class _Machine(TypedDict, total=False):
     device: str
     hardware: str
-    versions: dict[str, str]
+    versions: dict[str, str | None]  # None if a package's was not recorded.
     peers: list[str]
 
 

@@ -202,7 +202,7 @@ def heading(results: Results) -> str:
     facts = [machine["hardware"]]
     facts += [f"{name} {machine[name]}" for name in ("threads", "platform") if machine.get(name)]
     facts += [name for name in ("batch_invariant", "append") if machine.get(name)]
-    facts += [f"{name} {version}" for name, version in machine.get("versions", {}).items()]
+    facts += [f"{name} {x}" for name, x in machine.get("versions", {}).items() if x]
     return f"{', '.join(facts)}; peers: {', '.join(machine.get('peers', ())) or 'none'}"
 
 
