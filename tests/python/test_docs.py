@@ -1,11 +1,13 @@
 """The manual against the product. Pages with Python or C examples have tests that run those."""
 
+import functools
 import re
 import shlex
 from pathlib import Path
 
 import pytest
-from test_help import APP, parse
+from test_help import APP, COMMANDS, parse
+from test_help import ROOT as PROGRAM
 from typer.testing import CliRunner
 
 from thrud import serve
@@ -62,6 +64,25 @@ def test_every_command_is_accepted():
     for line in lines:
         print(line)
         parse(line)
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_every_command_is_listed_and_its_page_has_every_option(words):
+    link = rf"\[`thrud {' '.join(words)}`\]\(([\w.]*)"
+    (page,) = re.findall(link, PAGES["commands.md"].read_text())
+    described = set(re.findall(r"--[\w-]+", PAGES[page or "commands.md"].read_text()))
+    command = functools.reduce(lambda group, word: group.commands[word], words, PROGRAM)
+    options = [{*x.opts, *x.secondary_opts} for x in command.params if x.opts[0].startswith("-")]
+    assert not [names for names in options if not names & described]
+
+
+def test_the_examples_on_saved_results_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    for line in commands("commands.md"):
+        result = CliRunner().invoke(APP, shlex.split(line)[1:], catch_exceptions=False)
+        assert result.exit_code == 0
+    assert len([*tmp_path.glob("*.svg"), *tmp_path.glob("*.png")]) == 2
 
 
 def test_the_serving_examples_run_dry(tmp_path, monkeypatch):
