@@ -95,3 +95,11 @@ def test_functions_have_the_headers_results_and_arguments():
         kinds = [kind_of(argument) for argument in arguments.split(",") if argument != "void"]
         declared[name] = " ".join([results.get(result, kind_of(result)), *kinds])
     assert declared == FUNCTIONS
+
+
+def test_a_packer_must_name_every_field_in_order():
+    fields = "struct_size split weight out out_stride"
+    blank = structs.ChainArgs(split=1, weight=2, out=3, out_stride=4)
+    assert structs.packer(blank, fields).pack(blank.struct_size, 1, 2, 3, 4) == bytes(blank)
+    with pytest.raises(TypeError, match="in order"):
+        structs.packer(blank, fields.replace("weight out", "out weight"))

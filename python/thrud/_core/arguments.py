@@ -6,30 +6,38 @@ Every eager call passes through here, so the checks are ordered for the case tha
 import contextlib
 import ctypes
 import functools
+import struct
 from collections.abc import Iterator
 from ctypes import addressof
 from typing import NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, int32
 
-from thrud._core import native
-from thrud._core.native import Struct, structs
-from thrud._core.scalars import INT32_MAX
+from thrud._core.native import DEVICE_CPU, DEVICE_CUDA, DTYPE_BF16, DTYPE_FP16, DTYPE_FP32, structs
 
 if torch.__version__ < "2.11.0.dev0":
     raise ImportError(f"Thrud needs torch 2.11 or later, and this is {torch.__version__}")
 
-DTYPES = {
-    torch.bfloat16: native.DTYPE_BF16,
-    torch.float16: native.DTYPE_FP16,
-    torch.float32: native.DTYPE_FP32,
-}
+DTYPES = {torch.bfloat16: DTYPE_BF16, torch.float16: DTYPE_FP16, torch.float32: DTYPE_FP32}
 
 _LARGEST_STORAGE = 1 << 40
 
+# Every call needs these two structs, so they are packed, not filled field by field.
+_CONTEXT = structs.packer(
+    structs.Context(),
+    """struct_size device_type device_index threads stream workspace workspace_bytes counters
+    platform sm_count reserved""",
+)
+_TENSOR = structs.packer(
+    structs.Tensor(), "struct_size dtype data tokens heads dim token_stride head_stride"
+)
+_CONTEXT_SIZE, _TENSOR_SIZE = _CONTEXT.size, _TENSOR.size
+_pack_context, _pack_tensor = _CONTEXT.pack, _TENSOR.pack_into
+_TensorStructs = ctypes.c_int64 * (5 * _TENSOR_SIZE // 8)  # No call describes more than five.
+
 _forced = (0, 0)  # The platform and sm_count of every context.
-_platform_names: dict[str, ctypes.Array[ctypes.c_char]] = {}  # Never freed: addresses are keys.
+_platform_names: dict[str, ctypes.Array[ctypes.c_char]] = {}  # Kept: contexts point to them.
 
 
 @contextlib.contextmanager
@@ -47,68 +55,41 @@ def forced_platform(platform: str | None, sm_count: int = 0) -> Iterator[None]:
         _forced = previous
 
 
-# Filling a struct takes three times as long as finding it again, and torch's allocator hands out
-# the same addresses step after step. So contexts and tensors are remembered, and never changed.
-_remembered = functools.lru_cache(maxsize=4096)
-
-
-@_remembered
-def _context(
-    index: int | None, threads_or_stream: int, workspace: int, size: int, forced: tuple[int, int]
-) -> bytes:
-    context = structs.Context(workspace=workspace, workspace_bytes=size)
-    context.platform, context.sm_count = forced
-    if index is None:
-        context.device_type, context.threads = native.DEVICE_CPU, threads_or_stream
-    else:
-        context.device_type, context.device_index = native.DEVICE_CUDA, index
-        context.stream = threads_or_stream
-    return bytes(context)
-
-
 def context(device: torch.device, workspace: int = 0, size: int = 0) -> bytes:
     """A thrud_context for torch's current stream, or its thread count."""
-    index = device.index
-    # torch's own generated code asks for the stream so: current_stream() takes microseconds.
-    on = torch.get_num_threads() if index is None else torch._C._cuda_getCurrentRawStream(index)
-    return _context(index, on, workspace, size, _forced)
+    if (index := device.index) is None:
+        kind, index, threads, stream = DEVICE_CPU, 0, get_num_threads(), 0
+    else:
+        # torch's own generated code asks for the stream so: current_stream() takes microseconds.
+        kind, threads, stream = DEVICE_CUDA, 0, torch._C._cuda_getCurrentRawStream(index)
+    platform, sm_count = _forced
+    return _pack_context(
+        _CONTEXT_SIZE, kind, index, threads, stream, workspace, size, 0, platform, sm_count, 0
+    )
 
 
 def sizing_context(device: torch.device) -> bytes:
     """A context with only the fields that a workspace's size depends on."""
     index = device.index
-    return _context(index, torch.get_num_threads() if index is None else 0, 0, 0, _forced)
+    return _sizing_context(index, get_num_threads() if index is None else 0, _forced)
 
 
-@_remembered
-def _rows(
-    name: str, data: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...] | None
-) -> Struct | None:
-    """A thrud_tensor. None if rows share memory, since to C a stride of 0 means contiguous."""
-    if len(shape) != 3:
-        raise ValueError(f"{name} has shape {list(shape)}, not [tokens, heads, head_dim]")
-    if dtype not in DTYPES:
-        raise ValueError(f"{name} has dtype {dtype}, not bfloat16, float16 or float32")
-    tokens, heads, dim = shape
-    if heads > INT32_MAX or dim > INT32_MAX:
-        raise ValueError(f"{name} has shape {list(shape)}, which is too large")
-    rows = structs.Tensor(dtype=DTYPES[dtype], data=data, tokens=tokens, heads=heads, dim=dim)
-    if strides is None:
-        return rows
-    token_stride, head_stride, last_stride = strides
-    if last_stride != 1:
-        raise ValueError(f"{name}'s last axis must be contiguous, but has stride {last_stride}")
-    if (token_stride == 0 and tokens > 1) or (head_stride == 0 and heads > 1):
-        return None
-    # torch leaves any number in the stride of an axis of length 1.
-    rows.token_stride = token_stride if tokens > 1 else 0
-    rows.head_stride = head_stride if heads > 1 else 0
-    return rows
+@functools.cache
+def _sizing_context(index: int | None, threads: int, forced: tuple[int, int]) -> bytes:
+    kind = DEVICE_CPU if index is None else DEVICE_CUDA
+    context = structs.Context(device_type=kind, device_index=index or 0, threads=threads)
+    context.platform, context.sm_count = forced
+    return bytes(context)
 
 
 def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def refuse_dtype(name: str, tensor: Tensor) -> NoReturn:
+    message = f"{name} has dtype {tensor.dtype}, not bfloat16, float16 or float32"
+    raise ValueError(message) from None
 
 
 def address_of(name: str, tensor: Tensor) -> int:
@@ -123,27 +104,59 @@ def address_of(name: str, tensor: Tensor) -> int:
 class Arguments:
     """The arguments of one call, as addresses. It keeps alive the structs and copies there."""
 
-    __slots__ = ("_device", "_kept", "_owner")
+    __slots__ = ("_address", "_copies", "_device", "_owner", "_structs", "_used", "heads", "tokens")
+
+    # Of the last tensor given to `rows`, because asking torch again is slow.
+    tokens: int
+    heads: int
 
     def __init__(self, device: torch.device, owner: str = "the cache") -> None:
         self._device = device
         self._owner = owner
-        self._kept: list[Struct | Tensor] = []
+        self._copies: tuple[Tensor, ...] = ()
+        self._structs = _TensorStructs()
+        self._address = addressof(self._structs)
+        self._used = 0
 
     def rows(self, name: str, tensor: Tensor, written: bool = False) -> int:
         """A thrud_tensor for [tokens, heads, dim]."""
         if not isinstance(tensor, Tensor) or tensor.device != self._device:
             self._refuse_place(name, tensor)
+        try:
+            tokens, heads, dim = tensor.shape
+            dtype = DTYPES[tensor.dtype]
+        except ValueError:
+            shape = list(tensor.shape)
+            raise ValueError(f"{name} has shape {shape}, not [tokens, heads, head_dim]") from None
+        except KeyError:
+            refuse_dtype(name, tensor)
         if (data := tensor.data_ptr()) < _LARGEST_STORAGE:
             address_of(name, tensor)
-        strides = None if tensor.is_contiguous() else tensor.stride()
-        rows = _rows(name, data, tensor.dtype, tensor.shape, strides)
-        if rows is None:
-            if written:
-                raise ValueError(f"{name} is an expanded tensor, whose rows share memory")
-            return self.rows(name, self._copy(tensor))
-        self._kept.append(rows)
-        return addressof(rows)
+        token_stride = head_stride = 0  # To C, a stride of 0 means contiguous.
+        if not tensor.is_contiguous():
+            token_stride, head_stride, last_stride = tensor.stride()
+            if last_stride != 1:
+                raise ValueError(
+                    f"{name}'s last axis must be contiguous, but has stride {last_stride}"
+                )
+            if (token_stride == 0 and tokens > 1) or (head_stride == 0 and heads > 1):
+                if written:
+                    raise ValueError(f"{name} is an expanded tensor, whose rows share memory")
+                return self.rows(name, self._copy(tensor))
+            # torch leaves any number in the stride of an axis of length 1.
+            token_stride = token_stride if tokens > 1 else 0
+            head_stride = head_stride if heads > 1 else 0
+        at = self._used
+        self._used = at + _TENSOR_SIZE
+        try:
+            _pack_tensor(
+                self._structs, at, _TENSOR_SIZE, dtype, data, tokens, heads, dim, token_stride,
+                head_stride,
+            )  # fmt: skip
+        except struct.error:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, which is too large") from None
+        self.tokens, self.heads = tokens, heads
+        return self._address + at
 
     def array(
         self, name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], axes: str
@@ -163,14 +176,14 @@ class Arguments:
         """Returns the number of requests, the address, the row stride and the width."""
         if not isinstance(table, Tensor) or table.device != self._device:
             self._refuse_place("page_table", table)
-        if table.dtype is not torch.int32:
+        if table.dtype is not int32:
             raise ValueError(f"page_table has dtype {table.dtype}, not torch.int32")
         try:
             requests, width = table.shape
         except ValueError:
             shape = list(table.shape)
             raise ValueError(f"page_table has shape {shape}, not [requests, max_pages]") from None
-        if requests > INT32_MAX or width > INT32_MAX:
+        if (requests | width) >> 31:
             raise ValueError(f"page_table has shape {list(table.shape)}, which is too large")
         if (address := table.data_ptr()) < _LARGEST_STORAGE:
             address_of("page_table", table)
@@ -187,10 +200,13 @@ class Arguments:
             self._refuse_place(name, tensor)
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
-        return address_of(name, tensor), tensor.nbytes
+        if (address := tensor.data_ptr()) < _LARGEST_STORAGE:
+            address_of(name, tensor)
+        return address, tensor.nbytes
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        self._kept.append(copy := tensor.contiguous())
+        copy = tensor.contiguous()
+        self._copies += (copy,)
         return copy
 
     def _refuse_place(self, name: str, tensor: Tensor) -> NoReturn:

@@ -1,15 +1,16 @@
 """Attention over a paged cache. docs/attention.md defines the result exactly."""
 
 import functools
-from ctypes import addressof
+import json
+from ctypes import addressof, sizeof
 from typing import Any, Literal, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, int32, int64
 
 from thrud._core import operators
 from thrud._core.arguments import Arguments, address_of, context, require_tensor, sizing_context
-from thrud._core.cache import PagedCache, describe_new_tokens
+from thrud._core.cache import PagedCache
 from thrud._core.device import check_device, workspace_bytes
 from thrud._core.native import library, structs
 from thrud._core.operators import is_traced, prepare_out
@@ -17,6 +18,8 @@ from thrud._core.pages import Pages, cache_struct
 from thrud._core.scalars import INT32_MAX, flag, integer, real
 
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
+_AttentionArgs = type(structs.AttentionArgs())
+_ARGS_SIZE = sizeof(_AttentionArgs)
 
 _check_device_once = functools.cache(check_device)
 
@@ -144,28 +147,27 @@ def _attend(
     """With `reference`, everything is on the CPU, and `out` and `lse` are contiguous float64."""
     device, cache = pages[0].device, cache_struct(pages)
     call = Arguments(device)
-    queries = call.rows("q", q)
-    requests, table, table_stride, max_pages = call.page_table(page_table)
-    args = structs.AttentionArgs(
-        requests=requests,
-        cache=addressof(cache),
-        q=queries,
-        page_table=table,
-        page_table_stride=table_stride,
-        max_pages=max_pages,
-        seq_lens=call.array("seq_lens", seq_lens, torch.int32, (requests,), "requests"),
-    )
+    args = _AttentionArgs()  # Assigning fields takes a third as long as passing them.
+    args.struct_size = _ARGS_SIZE
+    args.cache = addressof(cache)
+    args.q = call.rows("q", q)
+    tokens, q_heads = call.tokens, call.heads
+    requests, args.page_table, args.page_table_stride, args.max_pages = call.page_table(page_table)
+    args.requests = requests
+    args.seq_lens = call.array("seq_lens", seq_lens, int32, (requests,), "requests")
     if k is not None and v is not None:
-        args.k, args.v, args.slots = describe_new_tokens(call, k, v, slots)
+        args.k = call.rows("k", k)
+        if slots is not None:
+            args.slots = call.array("slots", slots, int64, (call.tokens,), "tokens")
+        args.v = call.rows("v", v)
     elif k is not None or v is not None or slots is not None:
         raise ValueError("k and v go together, and slots needs both")
 
     if q_starts is not None:
-        shape = (requests + 1,)
-        args.q_starts = call.array("q_starts", q_starts, torch.int32, shape, "requests + 1")
+        args.q_starts = call.array("q_starts", q_starts, int32, (requests + 1,), "requests + 1")
     if scale is not None:
-        args.scale = scale = real("scale", scale)
-        if abs(scale) < _FLOAT32_TINY:  # To C a scale of 0 means the default.
+        args.scale = scale = scale if type(scale) is float else real("scale", scale)
+        if _FLOAT32_TINY > scale > -_FLOAT32_TINY:  # To C a scale of 0 means the default.
             q = q * 0
             args.q, args.scale = call.rows("q", q), 0
     if max_q_len is not None:
@@ -186,9 +188,9 @@ def _attend(
         if softcap and not args.softcap:  # To C, 0 means no cap.
             raise ValueError(f"softcap is {softcap}, which is 0 in float32")
     if sinks is not None:
-        args.sinks = call.array("sinks", sinks, torch.float32, (q.shape[1],), "q_heads")
+        args.sinks = call.array("sinks", sinks, torch.float32, (q_heads,), "q_heads")
     if tree_mask is not None:
-        args.tree_mask = call.array("tree_mask", tree_mask, torch.int64, (q.shape[0],), "tokens")
+        args.tree_mask = call.array("tree_mask", tree_mask, int64, (tokens,), "tokens")
     if batch_invariant:
         args.batch_invariant = True
     if lse is not None:
@@ -200,14 +202,23 @@ def _attend(
     args.out = call.rows("out", out, True)
     if workspace is None:
         # torch's allocator makes this safe on any stream, in any thread and in a graph.
-        tokens, q_heads, _ = q.shape
-        sizes = q_heads, cache.kv_heads, cache.head_dim, requests, tokens
-        size = workspace_bytes(sizing_context(device), cache.format, *sizes, batch_invariant)
+        size = _workspace_bytes(
+            sizing_context(device), pages[-1], q_heads, requests, tokens, batch_invariant
+        )
         workspace = page_table.new_empty((size + 3) // 4)  # int32. torch.empty takes longer.
         address = workspace.data_ptr()
     else:
         address, size = call.scratch("workspace", workspace)
     library().thrud_attention(context(device, address, size), addressof(args))
+
+
+@functools.lru_cache(maxsize=4096)
+def _workspace_bytes(
+    where: bytes, layout: str, q_heads: int, requests: int, tokens: int, batch_invariant: bool
+) -> int:
+    cache = json.loads(layout)
+    sizes = q_heads, cache["kv_heads"], cache["head_dim"], requests, tokens
+    return workspace_bytes(where, cache["format"], *sizes, batch_invariant)
 
 
 _OUTPUTS = "out", "lse", "workspace"
@@ -304,7 +315,7 @@ def _causality(causal: Tensor | bool) -> tuple[bool, Tensor | None]:
 
 def _token_count(name: str, value: int) -> int:
     """Any count past 32 bits means the same: all the tokens."""
-    count = integer(name, value)
+    count = value if type(value) is int else integer(name, value)
     return 0 if count < 0 else count if count < INT32_MAX else INT32_MAX
 
 

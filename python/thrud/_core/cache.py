@@ -7,7 +7,7 @@ import logging
 from ctypes import addressof
 
 import torch
-from torch import Tensor
+from torch import Tensor, int64
 
 from thrud._core import operators, support
 from thrud._core.arguments import Arguments, context, require_tensor
@@ -246,27 +246,19 @@ class PagedCache:
         return scale
 
 
-def describe_new_tokens(
-    call: Arguments, k: Tensor, v: Tensor, slots: Tensor | None
-) -> tuple[int, int, int]:
-    """The addresses of k, v and slots, as thrud_append and thrud_attention take them."""
-    keys, values = call.rows("k", k), call.rows("v", v)
-    if slots is None:
-        return keys, values, 0
-    return keys, values, call.array("slots", slots, torch.int64, (k.shape[0],), "tokens")
-
-
 def _append(pages: Pages, k: Tensor, v: Tensor, slots: Tensor) -> None:
     device, cache = pages[0].device, cache_struct(pages)
     call = Arguments(device)
-    new_tokens = describe_new_tokens(call, k, v, slots)
-    library().thrud_append(context(device), addressof(cache), *new_tokens)
+    keys, tokens = call.rows("k", k), call.tokens
+    values = call.rows("v", v)
+    at = call.array("slots", slots, int64, (tokens,), "tokens")
+    library().thrud_append(context(device), addressof(cache), keys, values, at)
 
 
 def _read(pages: Pages, slots: Tensor, k: Tensor, v: Tensor) -> None:
     device, cache = pages[0].device, cache_struct(pages)
     call = Arguments(device)
-    at = call.array("slots", slots, torch.int64, k.shape[:1], "tokens")
+    at = call.array("slots", slots, int64, k.shape[:1], "tokens")
     library().thrud_read(
         context(device), addressof(cache), at, call.rows("k", k), call.rows("v", v)
     )

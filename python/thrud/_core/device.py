@@ -76,10 +76,9 @@ def workspace_size(
     """
     where = sizing_context(check_device(device))
     sizes = q_heads, kv_heads, head_dim, max_requests, max_tokens
-    return workspace_bytes.__wrapped__(where, support.format_id(format), *sizes, batch_invariant)
+    return workspace_bytes(where, support.format_id(format), *sizes, batch_invariant)
 
 
-@functools.lru_cache(maxsize=4096)
 def workspace_bytes(where: bytes, *shape: int) -> int:
     """`shape` is the arguments of `_attention_shape`."""
     size = ctypes.c_int64()

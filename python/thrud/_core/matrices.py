@@ -4,14 +4,14 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from thrud._core.arguments import DTYPES, address_of, require_tensor
+from thrud._core.arguments import DTYPES, address_of, refuse_dtype, require_tensor
 from thrud._core.native import WEIGHT_FORMATS, Struct, UnsupportedError, structs
 from thrud._core.scalars import INT32_MAX
 
 
 def dtype_id(name: str, tensor: Tensor) -> int:
     if (dtype := DTYPES.get(tensor.dtype)) is None:
-        raise ValueError(f"{name} has dtype {tensor.dtype}, not bfloat16, float16 or float32")
+        refuse_dtype(name, tensor)
     if not (tensor.is_cuda or tensor.is_cpu):
         raise UnsupportedError(f"device {tensor.device} is not supported (cpu or cuda)")
     return dtype
@@ -86,8 +86,9 @@ def weight_struct(
         k *= 2
     if n > INT32_MAX or k > INT32_MAX:
         raise ValueError(f"{name} has shape {(n, k)}, which is too large")
-    data, stride = place(name, values)
-    weight = structs.Weight(format=WEIGHT_FORMATS[format], n=n, k=k, data=data, row_stride=stride)
+    weight = structs.Weight()
+    weight.format, weight.n, weight.k = WEIGHT_FORMATS[format], n, k
+    weight.data, weight.row_stride = place(name, values)
     if scale is not None and format == "fp8_blocks":
         weight.scales, weight.scale_stride = place("scale", scale)
     elif scale is not None:

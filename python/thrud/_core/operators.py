@@ -9,6 +9,7 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch._C import _increment_version, _is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -21,7 +22,7 @@ _LIBRARY = torch.library.Library("thrud", "FRAGMENT")
 
 def is_traced() -> bool:
     """Whether torch is recording operators, and so would miss a call made straight to C."""
-    return is_dynamo_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    return is_dynamo_compiling() or is_in_torch_dispatch_mode() or _is_tracing()
 
 
 def define(
@@ -75,4 +76,4 @@ def prepare_out(out: Tensor) -> None:
     if out.requires_grad and torch.is_grad_enabled():
         raise ValueError("out requires a gradient, and Thrud computes none: use torch.no_grad()")
     if not is_dynamo_compiling():
-        torch._C._increment_version((out,))
+        _increment_version((out,))
