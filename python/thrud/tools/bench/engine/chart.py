@@ -38,7 +38,8 @@ def load(path: Path) -> Gains:
         run = Run.load(path, [KIND])
         starts = checked(list[Start], run.facts["starts"])
         timings = checked(list[Timing], run.measurements)
-        if unknown := {x.engine for x in [*starts, *timings]} - _LEGENDS.keys():
+        engines = {x.engine for x in starts} | {x.engine for x in timings}
+        if unknown := engines - _LEGENDS.keys():
             raise ValueError(f"engine {min(unknown)!r} is not known")
         plan = run.facts["plan"]
         drafts = f", {plan['drafts']} drafts" if plan["drafts"] else ""
@@ -68,7 +69,7 @@ def draw(runs: Sequence[Gains], path: Path) -> None:
     if len(runs) > _MOST_RUNS:
         raise ValueError(f"a chart holds {_MOST_RUNS} runs, and these are {len(runs)}")
     with drawing(path, width=11, height=0.4 + 2.5 * len(runs)) as figure:
-        bars = {}
+        bars: dict[str, Any] = {}
         for run, row in zip(runs, figure.subfigures(len(runs), squeeze=False).flat, strict=True):
             row.suptitle(literal(run.title), x=0.005, ha="left", fontweight="bold")
             tokens, decode, prompt = row.subplots(1, 3, sharey=True, width_ratios=(1, 3.4, 3.4))
