@@ -7,71 +7,40 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from thrud._core.attention import attention, merge, reference_attention
-    from thrud._core.cache import PagedCache
-    from thrud._core.calibration import Calibration, CalibrationSums
-    from thrud._core.device import check_device, kernel_name, workspace_size
-    from thrud._core.flash import flash_attn_with_kvcache
-    from thrud._core.linear import linear, linear_overlapped, linear_plan
-    from thrud._core.native import UnsupportedError
-    from thrud._core.quantize import quantize_weight
-    from thrud._core.support import (
-        check_layer,
-        cuda_architectures,
-        formats,
-        get_include,
-        head_dims,
-        is_packed,
-        page_bytes,
-        supports,
-    )
-    from thrud._core.weights import (
-        Fp8BlockWeight,
-        Fp8Weight,
-        Int8Weight,
-        Nvfp4Weight,
-        QuantizedWeight,
-        SwizzledNvfp4Weight,
-    )
-    from thrud._files.calibration_file import load_calibration
+    from thrud._core.attention import attention as attention
+    from thrud._core.attention import merge as merge
+    from thrud._core.attention import reference_attention as reference_attention
+    from thrud._core.cache import PagedCache as PagedCache
+    from thrud._core.calibration import Calibration as Calibration
+    from thrud._core.calibration import CalibrationSums as CalibrationSums
+    from thrud._core.device import check_device as check_device
+    from thrud._core.device import kernel_name as kernel_name
+    from thrud._core.device import workspace_size as workspace_size
+    from thrud._core.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from thrud._core.linear import linear as linear
+    from thrud._core.linear import linear_overlapped as linear_overlapped
+    from thrud._core.linear import linear_plan as linear_plan
+    from thrud._core.native import UnsupportedError as UnsupportedError
+    from thrud._core.quantize import quantize_weight as quantize_weight
+    from thrud._core.support import check_layer as check_layer
+    from thrud._core.support import cuda_architectures as cuda_architectures
+    from thrud._core.support import formats as formats
+    from thrud._core.support import get_include as get_include
+    from thrud._core.support import head_dims as head_dims
+    from thrud._core.support import is_packed as is_packed
+    from thrud._core.support import page_bytes as page_bytes
+    from thrud._core.support import supports as supports
+    from thrud._core.weights import Fp8BlockWeight as Fp8BlockWeight
+    from thrud._core.weights import Fp8Weight as Fp8Weight
+    from thrud._core.weights import Int8Weight as Int8Weight
+    from thrud._core.weights import Nvfp4Weight as Nvfp4Weight
+    from thrud._core.weights import QuantizedWeight as QuantizedWeight
+    from thrud._core.weights import SwizzledNvfp4Weight as SwizzledNvfp4Weight
+    from thrud._files.calibration_file import load_calibration as load_calibration
     from thrud.integrations.transformers import disable as disable
     from thrud.integrations.transformers import enable as enable
 
     __version__: str
-
-# `enable` and `disable` need transformers, which `from thrud import *` must not.
-__all__ = [
-    "Calibration",
-    "CalibrationSums",
-    "Fp8BlockWeight",
-    "Fp8Weight",
-    "Int8Weight",
-    "Nvfp4Weight",
-    "PagedCache",
-    "QuantizedWeight",
-    "SwizzledNvfp4Weight",
-    "UnsupportedError",
-    "attention",
-    "check_device",
-    "check_layer",
-    "cuda_architectures",
-    "flash_attn_with_kvcache",
-    "formats",
-    "get_include",
-    "head_dims",
-    "is_packed",
-    "kernel_name",
-    "linear",
-    "linear_overlapped",
-    "linear_plan",
-    "load_calibration",
-    "merge",
-    "page_bytes",
-    "quantize_weight",
-    "reference_attention",
-    "supports",
-    "workspace_size",
-]
 
 _EXPORTS = {
     "_core.native": ["UnsupportedError"],
@@ -105,6 +74,10 @@ _EXPORTS = {
     ],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:  # A type checker takes the imports above.
+    # `enable` and `disable` need transformers, which `from thrud import *` must not.
+    __all__ = sorted(_HOMES.keys() - {"disable", "enable", "__version__"})
 
 
 def __getattr__(name: str) -> object:

@@ -98,7 +98,7 @@ def configure_each(model, choices):
 def show_a_broken_banner():
     from thrud.integrations.vllm import banner
 
-    banner.show(None, banner.Facts([], [], None, None, []))
+    banner.log(None, lambda: banner.attention_rows(None, [], [], None, None, []))
 
 
 def heads_by_rank(*, total_heads, ranks):

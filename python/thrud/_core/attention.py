@@ -16,6 +16,7 @@ from thrud._core.native import library, structs
 from thrud._core.operators import is_traced, prepare_out
 from thrud._core.pages import Pages, cache_struct
 from thrud._core.scalars import INT32_MAX, flag, integer, real
+from thrud._core.support import formats
 
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
 _AttentionArgs = type(structs.AttentionArgs())
@@ -218,7 +219,7 @@ def _workspace_bytes(
 ) -> int:
     cache = json.loads(layout)
     sizes = q_heads, cache["kv_heads"], cache["head_dim"], requests, tokens
-    return workspace_bytes(where, cache["format"], *sizes, batch_invariant)
+    return workspace_bytes(where, formats()[cache["format"]], sizes, batch_invariant)
 
 
 _OUTPUTS = "out", "lse", "workspace"

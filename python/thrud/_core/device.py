@@ -14,6 +14,7 @@ from thrud._core.reinstall import reinstall_command
 from thrud._core.scalars import flag, int32
 
 Device = torch.device | str | int
+_Sizes = tuple[int, int, int, int, int]  # q_heads, kv_heads, head_dim, requests and tokens.
 
 # Present with an NVIDIA driver, on a server or a Jetson, even where torch is built without CUDA.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/nvhost-gpu")
@@ -74,15 +75,13 @@ def workspace_size(
 
     Context length plays no part. On the CPU the size holds for torch's current thread count.
     """
-    where = sizing_context(check_device(device))
-    sizes = q_heads, kv_heads, head_dim, max_requests, max_tokens
-    return workspace_bytes(where, support.format_id(format), *sizes, batch_invariant)
+    where, sizes = sizing_context(check_device(device)), (q_heads, kv_heads, head_dim)
+    return workspace_bytes(where, format, (*sizes, max_requests, max_tokens), batch_invariant)
 
 
-def workspace_bytes(where: bytes, *shape: int) -> int:
-    """`shape` is the arguments of `_attention_shape`."""
-    size = ctypes.c_int64()
-    library().thrud_attention_workspace_size(where, _attention_shape(*shape), ctypes.byref(size))
+def workspace_bytes(where: bytes, format: str, sizes: _Sizes, batch_invariant: bool) -> int:
+    size, shape = ctypes.c_int64(), _attention_shape(format, sizes, batch_invariant)
+    library().thrud_attention_workspace_size(where, shape, ctypes.byref(size))
     return size.value
 
 
@@ -101,23 +100,16 @@ def kernel_name(
     where = sizing_context(check_device(device))
     tokens = int32("requests", requests) * int32("q_len", q_len)
     sizes = q_heads, kv_heads, head_dim, requests, tokens
-    shape = _attention_shape(support.format_id(format), *sizes, batch_invariant)
+    shape = _attention_shape(format, sizes, batch_invariant)
     name = ctypes.create_string_buffer(128)
     library().thrud_attention_kernel_name(where, shape, name, len(name))
     return name.value.decode()
 
 
-def _attention_shape(
-    format_id: int,
-    q_heads: int,
-    kv_heads: int,
-    head_dim: int,
-    requests: int,
-    tokens: int,
-    batch_invariant: int,
-) -> object:
+def _attention_shape(format: str, sizes: _Sizes, batch_invariant: bool) -> object:
+    q_heads, kv_heads, head_dim, requests, tokens = sizes
     shape = structs.AttentionShape(
-        format=format_id,
+        format=support.format_id(format),
         q_heads=int32("q_heads", q_heads),
         kv_heads=int32("kv_heads", kv_heads),
         head_dim=int32("head_dim", head_dim),

@@ -47,9 +47,7 @@ def checkpoint_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
     for path in sorted(folder.glob("*.safetensors")):
         with safetensors.safe_open(path, framework="pt") as file:
             for name in filter(_KEY_WEIGHT.search, file.keys()):
-                if not name.startswith(
-                    ("weights.", "draft.weights.")
-                ):  # A calibration file's prefixes.
+                if not name.startswith(("weights.", "draft.weights.")):  # A calibration file's.
                     yield name, file.get_tensor(name)
 
 

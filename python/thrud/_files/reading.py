@@ -57,6 +57,15 @@ def one_line(text: str) -> str:
     return " ".join(filter(None, map(str.strip, text.splitlines())))
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:_LONGEST_REASON]
+
+
+def with_type(error: Exception) -> str:
+    """For an error that is recorded, so that the work can go on."""
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def user_path(text: str | os.PathLike[str]) -> Path:
     """Expands `~`. As in a shell, an unknown user's stays as it is, where `Path` would raise."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

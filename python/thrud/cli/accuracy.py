@@ -31,9 +31,7 @@ def accuracy(
         list[str] | None, typer.Argument(help="After --, flags for vLLM.", show_default=False)
     ] = None,
     *,
-    text: Annotated[
-        Path | None, typer.Option(help="Your own text: plain, or JSON Lines of prompts or chats.")
-    ] = None,
+    text: choices.Text = None,
     kv: Annotated[
         list[str] | None,
         typer.Option(help=f"Any of {choices.FORMATS}, with commas. By default the packed ones."),
@@ -50,8 +48,8 @@ def accuracy(
         Path | None, typer.Option(help="A calibration file for the packed formats.")
     ] = None,
     engine: Annotated[str, typer.Option(help="transformers or vllm.")] = "transformers",
-    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
+    device: choices.Device = None,
+    json_file: choices.JsonFile = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them, as .svg, .png or .pdf.")] = None,
 ) -> None:
     """Show what each cache format costs a model's predictions.

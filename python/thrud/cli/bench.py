@@ -27,9 +27,7 @@ def attention(
         str | None,
         typer.Option(help="Take the heads and windows from this model: a name, folder or config."),
     ] = None,
-    tensor_parallel: Annotated[
-        int, typer.Option("--tensor-parallel-size", "--tp", min=1, help="The model's GPUs.")
-    ] = 1,
+    tensor_parallel: choices.Gpus = 1,
     q_lens: Annotated[
         list[str] | None, list_option("--q", "1,4,...", "Query tokens of each request.")
     ] = None,
@@ -52,13 +50,13 @@ def attention(
         bool, typer.Option("--append", help="Have Thrud also store the step's K and V.")
     ] = False,
     peers: Annotated[bool, typer.Option(help="Time the installed peers too.")] = True,
-    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
+    device: choices.Device = None,
     threads: Annotated[int | None, typer.Option(help="On the CPU, for Thrud and SDPA.")] = None,
     platform: Annotated[
         str | None,
         typer.Option(help=f"portable, avx2, avx512, neon or a GPU's tiles: {choices.PLATFORMS}."),
     ] = None,
-    json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
+    json: choices.GrowingJsonFile = None,
 ) -> None:
     """Check and time attention, beside a plain read of the same bytes and the installed peers.
 

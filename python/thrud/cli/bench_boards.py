@@ -1,10 +1,6 @@
 """`thrud bench boards`."""
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
+from thrud.cli import choices
 from thrud.cli.tables import print_table
 from thrud.tools.common.results import Run, check_destination
 
@@ -12,7 +8,7 @@ _KIND = "thrud bench boards"
 
 
 def boards(
-    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
+    json_file: choices.JsonFile = None,
 ) -> None:
     """Estimate speed on Orin, Thor, Spark, A100, RTX 4090, RTX 5090 and B200, on an H100.
 

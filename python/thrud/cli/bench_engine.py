@@ -2,11 +2,11 @@
 
 import importlib.util
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from thrud.cli import choices
 from thrud.cli.lists import items, list_option
 from thrud.cli.tables import print_table
 from thrud.tools.bench.engine import session
@@ -37,9 +37,7 @@ def engine(
         bool, typer.Option("--profile", help="List the kernels of a step of the first case.")
     ] = False,
     options: Annotated[str, typer.Option(help="More arguments of vllm.LLM, as JSON.")] = "{}",
-    json_file: Annotated[
-        Path | None, typer.Option("--json", help="Save the results here as they come.")
-    ] = None,
+    json_file: choices.GrowingJsonFile = None,
 ) -> None:
     """Time decode steps and prefill of whole vLLM engines, on a model's shape with random weights.
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from thrud.cli import choices
 from thrud.cli.tables import print_table
 from thrud.tools.common.results import to_json
 
@@ -35,7 +36,7 @@ def compare(
     before: Saved,
     after: Saved,
     chart: Annotated[Path | None, typer.Option(help="Draw both, as .svg, .png or .pdf.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: choices.AsJson = False,
 ) -> None:
     """Compare Thrud's times in two saved runs, case by case.
 

@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from thrud.cli import choices
 from thrud.cli.lists import numbers
 from thrud.cli.tables import print_table
 from thrud.tools.bench.serve import Result, compare
@@ -38,7 +39,7 @@ def serve(
         bool | None,
         typer.Option(help="Add vLLM's own backend with fp8. The default for a single set-up."),
     ] = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
+    json_file: choices.JsonFile = None,
 ) -> None:
     """Compare vLLM set-ups: tokens/s, time to first token, acceptance and cache tokens.
 

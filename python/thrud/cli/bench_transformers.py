@@ -1,11 +1,10 @@
 """`thrud bench transformers`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from thrud.cli.choices import FORMATS
+from thrud.cli import choices
 from thrud.cli.lists import list_option, numbers
 from thrud.cli.tables import print_table
 from thrud.tools.common.results import Run, check_destination
@@ -18,9 +17,9 @@ def transformers(
     context: Annotated[
         list[str] | None, list_option("--context", "1K,32K", "Cached tokens. K is 1,024.")
     ] = None,
-    kv: Annotated[str, typer.Option(help=f"Thrud's cache format: {FORMATS}.")] = "fp6",
+    kv: Annotated[str, typer.Option(help=f"Thrud's cache format: {choices.FORMATS}.")] = "fp6",
     layers: Annotated[int, typer.Option(min=1, help="Fewer suit a smaller GPU.")] = 36,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results.")] = None,
+    json_file: choices.JsonFile = None,
 ) -> None:
     """Time a compiled, random Qwen3-8B in transformers on a GPU, beside SDPA's static cache.
 

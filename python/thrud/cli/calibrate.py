@@ -13,19 +13,15 @@ from thrud.tools.common.texts import read_documents
 
 
 def calibrate(
-    model: Annotated[
-        str | None, typer.Argument(help="A Hugging Face model's name, or a folder.")
-    ] = None,
+    model: choices.Model = None,
     *,
     out: Annotated[Path, typer.Option("--out", "-o", help="The file to write (safetensors).")],
-    text: Annotated[
-        Path | None, typer.Option(help="Your own text: plain, or JSON Lines of prompts or chats.")
-    ] = None,
+    text: choices.Text = None,
     config: Annotated[
         Path | None,
         typer.Option(help="A YAML file, config folder or preset, to run in vLLM with its drafter."),
     ] = None,
-    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
+    device: choices.Device = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print what was written as JSON.")
     ] = False,

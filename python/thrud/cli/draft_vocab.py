@@ -12,9 +12,7 @@ from thrud.cli.progress import showing_progress
 
 
 def draft_vocab(
-    model: Annotated[
-        str | None, typer.Argument(help="A Hugging Face model's name, or a folder.")
-    ] = None,
+    model: choices.Model = None,
     *,
     config: Annotated[
         Path | None, typer.Option(help="A YAML file, config folder or preset, to run in vLLM.")
@@ -24,11 +22,11 @@ def draft_vocab(
         Path | None, typer.Option(help="Your own prompts: one a line, or JSON Lines.")
     ] = None,
     replies: Annotated[int, typer.Option(min=1, max=1000, help="Replies to each prompt.")] = 2,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.8,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
-    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    max_new_tokens: choices.MaxNewTokens = 512,
+    temperature: choices.Temperature = 0.8,
+    seed: choices.Seed = 0,
+    device: choices.Device = None,
+    as_json: choices.AsJson = False,
 ) -> None:
     """Rank the tokens of a model's own replies, for THRUD_DRAFT_VOCAB.
 

@@ -22,11 +22,11 @@ def generate(
         Path | None, typer.Option("--prompt-file", "-f", help="Read the prompt from this file.")
     ] = None,
     kv: Annotated[str, typer.Option(help=f"One of {choices.FORMATS}.")] = "fp6",
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
+    max_new_tokens: choices.MaxNewTokens = 256,
+    temperature: choices.Temperature = 0,
+    seed: choices.Seed = 0,
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
-    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
+    device: choices.Device = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the reply and its figures as JSON.")
     ] = False,

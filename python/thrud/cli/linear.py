@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from thrud.cli.choices import DEVICE
+from thrud.cli import choices
 from thrud.cli.lists import items, list_option, numbers
 from thrud.tools.common.linear_shapes import FORMATS, NAMED, parse_shapes
 from thrud.tools.common.locate import check_model_exists
@@ -18,7 +18,6 @@ _SHAPES = (
 
 Rows = Annotated[list[str] | None, list_option("--rows", "1,16,...", "Rows of x.")]
 Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
-Device = Annotated[str | None, typer.Option(help=DEVICE)]
 Threads = Annotated[int | None, typer.Option(help="On the CPU, for Thrud and PyTorch.")]
 
 
@@ -28,7 +27,7 @@ def linear(
     ] = None,
     rows: Rows = None,
     dtype: Dtype = "bf16",
-    device: Device = None,
+    device: choices.Device = None,
     threads: Threads = None,
     behind: Annotated[
         bool,
@@ -36,7 +35,7 @@ def linear(
             "--behind", help="Put a small kernel before each call, and take its time off."
         ),
     ] = False,
-    json: Annotated[Path | None, typer.Option(help="Save the results here as they come.")] = None,
+    json: choices.GrowingJsonFile = None,
 ) -> None:
     """Check and time linear layers, beside PyTorch's and a plain read of the weight.
 
@@ -69,12 +68,10 @@ def tune(
     shapes: Annotated[
         list[str] | None, list_option("--shapes", "4096x4096,...", f"{_SHAPES}.")
     ] = None,
-    tensor_parallel: Annotated[
-        int, typer.Option("--tensor-parallel-size", "--tp", min=1, help="The model's GPUs.")
-    ] = 1,
+    tensor_parallel: choices.Gpus = 1,
     rows: Rows = None,
     dtype: Dtype = "bf16",
-    device: Device = None,
+    device: choices.Device = None,
     threads: Threads = None,
     output: Annotated[
         Path | None, typer.Option(help="The table to add to. By default, one that later runs find.")

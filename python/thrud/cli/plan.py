@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from thrud.cli import choices
 from thrud.cli.tables import print_table
 from thrud.tools.common.results import to_json
 from thrud.tools.plan import gpus
@@ -29,7 +30,7 @@ def plan(
         str | None,
         typer.Option(
             metavar="NAME",
-            help=f"One of {', '.join(gpus.names())}. By default this machine's, or else H100.",
+            help=f"One of {', '.join(gpus.MEMORY)}. By default this machine's, or else H100.",
         ),
     ] = None,
     memory: Annotated[
@@ -50,7 +51,7 @@ def plan(
     tp: Annotated[
         int | None, typer.Option(metavar="N", help="The number of GPUs, with tensor parallelism.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: choices.AsJson = False,
 ) -> None:
     """Say whether Thrud serves a model and what it would gain, from its config alone.
 

@@ -22,7 +22,7 @@ PlatformFlag = Annotated[
 
 def platform(
     flag: PlatformFlag = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: choices.AsJson = False,
 ) -> None:
     """List the known GPUs, what this build holds for each, and which one is here.
 

@@ -17,12 +17,12 @@ _FAILURES_SHOWN = 20
 
 
 def verify(
-    device: Annotated[str | None, typer.Option(help=choices.DEVICE)] = None,
+    device: choices.Device = None,
     kv: Annotated[
         str, typer.Option(help=f"Any of {choices.FORMATS}, with commas. By default all.")
     ] = "",
     speed: Annotated[bool, typer.Option(help="Also time Thrud beside a plain read.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: choices.AsJson = False,
 ) -> None:
     """Check every format and feature on this machine, and then its speed.
 

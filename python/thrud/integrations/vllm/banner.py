@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm.logger import init_logger
@@ -17,18 +17,6 @@ logger = init_logger("vllm.thrud")
 _NAMES_SHOWN = 4
 
 
-class Facts(NamedTuple):
-    served: Sequence[Any]
-    fallen_back: Sequence[Any]
-    calibration: str | None
-    plans: Comparison | None
-    routes: Sequence[str]
-
-
-def show(worker: Any, facts: Facts) -> None:
-    log(worker, lambda: _rows(worker, facts))
-
-
 def log(worker: Any, rows: Callable[[], Iterable[tuple[str, str]]], *, rank: int = 0) -> None:
     """Logs from one worker alone, and never raises."""
     try:
@@ -40,8 +28,14 @@ def log(worker: Any, rows: Callable[[], Iterable[tuple[str, str]]], *, rank: int
         logger.warning("Thrud could not show its banner: %r", error)
 
 
-def _rows(worker: Any, facts: Facts) -> Iterator[tuple[str, str]]:
-    served, fallen_back, calibration, plans, routes = facts
+def attention_rows(
+    worker: Any,
+    served: Sequence[Any],
+    fallen_back: Sequence[Any],
+    calibration: str | None,
+    plans: Comparison | None,
+    routes: Sequence[str],
+) -> Iterator[tuple[str, str]]:
     device = worker.device
     if config := os.environ.get("THRUD_CONFIG"):
         yield "config", config
@@ -49,7 +43,7 @@ def _rows(worker: Any, facts: Facts) -> Iterator[tuple[str, str]]:
     if served:
         formats = Counter(layer.impl.cache.format for layer in served)
         typical = next(x for x in served if x.impl.cache.format == formats.most_common(1)[0][0])
-        yield "kernel", _kernel(typical, device)
+        yield "kernel", thrud.kernel_name(device=device, **typical.impl.shape)
         yield from (("prefill", route) for route in routes)
         yield "format", ", ".join(f"{name} in {_layers(n)}" for name, n in formats.items())
         yield "cache", _capacity(worker, plans)
@@ -58,17 +52,6 @@ def _rows(worker: Any, facts: Facts) -> Iterator[tuple[str, str]]:
     yield "calibration", calibration or "none needed"
     yield "fallback", _fallbacks(fallen_back)
     yield from (getattr(worker, "thrud_swaps", None) or {"weights": "nothing was swapped"}).items()
-
-
-def _kernel(layer: Any, device: torch.device) -> str:
-    return thrud.kernel_name(
-        format=layer.impl.cache.format,
-        q_heads=layer.num_heads,
-        kv_heads=layer.num_kv_heads,
-        head_dim=layer.head_size,
-        device=device,
-        batch_invariant=layer.impl.batch_invariant,
-    )
 
 
 def _capacity(worker: Any, plans: Comparison | None) -> str:

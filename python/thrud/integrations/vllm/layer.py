@@ -123,6 +123,13 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
         self._model_sinks = sinks
         self.sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
 
+    @property
+    def shape(self) -> dict[str, Any]:
+        """As `thrud.kernel_name` and `thrud.workspace_size` take it."""
+        heads = {"q_heads": self.num_heads, "kv_heads": self.num_kv_heads}
+        options = {"format": self.cache.format, "batch_invariant": self.batch_invariant}
+        return {**heads, "head_dim": self.head_size, **options}
+
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         if self.sinks is not None and self._model_sinks is not None:
             self.sinks.copy_(self._model_sinks.data)  # In place: graphs outlive a weight reload.

@@ -39,6 +39,11 @@ PACKED_DTYPES = {
 }
 
 STANDARD_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "fp8_e4m3": "fp8"}
+DTYPE_OF_FORMAT = {format: name for name, format in reversed(STANDARD_DTYPES.items())}
+DTYPE_OF_FORMAT |= {dtype.format: name for name, dtype in PACKED_DTYPES.items()}
+
+ON = "1", "true", "yes", "on"
+OFF = "", "0", "false", "no", "off", "none"
 
 
 def cache_format(cache_dtype: str | None, model_dtype: object) -> str | None:
@@ -86,7 +91,7 @@ def weight_option(config: "VllmConfig", key: str) -> str | None:
     """None if it is unset or off. A false or 0 in the configuration overrides the variable."""
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
     value = str(extra.get(key, os.environ.get(key.upper(), ""))).strip()
-    off = ("", "none") if key == DRAFT_VOCAB_SIZE else ("", "none", "0", "false", "no", "off")
+    off = ("", "none") if key == DRAFT_VOCAB_SIZE else OFF
     return None if value.casefold() in off else value
 
 
@@ -96,7 +101,7 @@ def swaps_weights(config: "VllmConfig") -> bool:
 
 def switch(variable: str, *, default: bool) -> bool:
     value = os.environ.get(variable, "").strip().casefold()
-    if value in ("1", "true", "yes", "on"):
+    if value in ON:
         return True
     if value in ("0", "false", "no", "off"):
         return False

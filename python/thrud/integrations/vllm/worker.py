@@ -122,10 +122,8 @@ class WorkerHooks:
 
     def _show_banner(self) -> None:
         plans = self._compare_plans() if self._worker.rank == 0 else None
-        facts = banner.Facts(
-            self._served, self._fallen_back, self._calibration_source, plans, self._routes
-        )
-        banner.show(self._worker, facts)
+        facts = self._served, self._fallen_back, self._calibration_source, plans, self._routes
+        banner.log(self._worker, lambda: banner.attention_rows(self._worker, *facts))
 
     def _compare_plans(self) -> capacity.Comparison | None:
         try:
@@ -193,12 +191,5 @@ class WorkerHooks:
         if chunk := getattr(layer, "attention_chunk_size", None):  # Each chunk becomes a request.
             requests = 2 * requests + tokens // chunk
         return thrud.workspace_size(
-            format=layer.impl.cache.format,
-            q_heads=layer.num_heads,
-            kv_heads=layer.num_kv_heads,
-            head_dim=layer.head_size,
-            max_requests=requests,
-            max_tokens=tokens,
-            device=self._worker.device,
-            batch_invariant=layer.impl.batch_invariant,
+            max_requests=requests, max_tokens=tokens, device=self._worker.device, **layer.impl.shape
         )

@@ -146,8 +146,3 @@ def _stretch_kl(row: Row) -> list[float]:
 
 def with_head(name: str, head_format: str) -> str:
     return f"{name} + {head_format} head"
-
-
-def token_bytes(format: str, kv_heads: int, head_dim: int) -> int:
-    """In one layer."""
-    return thrud.page_bytes(format, 16, kv_heads, head_dim) // 16

@@ -15,6 +15,7 @@ from transformers import Cache
 
 import thrud
 from thrud._files.calibration_file import open_file
+from thrud.integrations.common.layers import head_bytes
 from thrud.integrations.transformers.attention import STORAGE
 from thrud.integrations.transformers.calibration import max_positions
 from thrud.integrations.transformers.weights import QuantizedHead
@@ -30,7 +31,6 @@ from thrud.tools.accuracy.report import (
     Request,
     Row,
     Score,
-    token_bytes,
     with_head,
 )
 from thrud.tools.accuracy.tally import Tally
@@ -73,7 +73,7 @@ def measure(
     own_bytes = sum(2 * s.kv_heads * s.head_dim * stock.dtype.itemsize for s in storages.values())
     rows = [Row(UNQUANTISED, own_bytes, scores[UNQUANTISED])]
     for label, model in twins.items():
-        sizes = (token_bytes(s.format, s.kv_heads, s.head_dim) for s in _storages(model).values())
+        sizes = (s.kv_heads * head_bytes(s.format, s.head_dim) for s in _storages(model).values())
         if label == NVFP4:
             sizes = (nvfp4.token_bytes(s.kv_heads, s.head_dim) for s in storages.values())
         rows.append(Row(label, sum(sizes), scores[label]))

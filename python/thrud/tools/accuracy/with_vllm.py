@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 import thrud
+from thrud.integrations.common.layers import head_bytes
 from thrud.integrations.vllm.settings import (
     CALIBRATION_FILE,
+    DTYPE_OF_FORMAT,
     LM_HEAD,
-    PACKED_DTYPES,
     STANDARD_DTYPES,
     cache_format,
 )
@@ -23,7 +24,6 @@ from thrud.tools.accuracy.report import (
     Request,
     Row,
     Score,
-    token_bytes,
     with_head,
 )
 from thrud.tools.accuracy.tally import Tally
@@ -70,7 +70,7 @@ def measure(launch: Launch, request: Request, *, progress: Progress = lambda *_:
             exact = rounded
         format = cache_format(engine.cache_dtype, model.dtype)
         assert format is not None
-        size = layers * token_bytes(format, model.get_total_num_kv_heads(), model.get_head_size())
+        size = layers * model.get_total_num_kv_heads() * head_bytes(format, model.get_head_size())
         scores = {p.name: score(exact, rounded, token_ids, p) for p in passages}
         rows.append(Row(engine.label, size, scores))
     notes = [
@@ -117,8 +117,7 @@ def _engines(request: Request, model_dtype: torch.dtype) -> list[_Engine]:
     own = str(model_dtype).removeprefix("torch.")  # "auto" would be fp8 for some checkpoints.
     if own not in STANDARD_DTYPES:
         raise ValueError(f"vLLM would run this model in {own}; add -- --dtype bfloat16")
-    dtypes = {format: name for name, format in reversed(STANDARD_DTYPES.items())}
-    dtypes |= {dtype.format: dtype.name for dtype in PACKED_DTYPES.values()}
+    dtypes = DTYPE_OF_FORMAT
     chosen = request.formats or list(filter(thrud.is_packed, thrud.formats()))
     own_row = _Engine(UNQUANTISED, own)
     others = [_Engine(f, dtypes[f]) for f in thrud.formats() if f in chosen and dtypes[f] != own]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from thrud._files.reading import first_line
 from thrud.tools.bench.attention import Batch, Heads, Options, run
 from thrud.tools.bench.attention.results import PLAIN_READ
 from thrud.tools.common.linear_shapes import Shape
 from thrud.tools.common.linear_workload import Bench, Workload
-from thrud.tools.common.locate import first_line
 from thrud.tools.common.results import Speed
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from thrud.tools.common.locate import first_line
+from thrud._files.reading import first_line
 
 _SAFE: dict[str, Any] = {"trust_remote_code": False}
 

@@ -1,6 +1,7 @@
 """Copies of a weight, so that each timed call finds its own cold, and the calls on them."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from itertools import islice
 
 import torch
@@ -14,7 +15,7 @@ from thrud._core.weights import Weight, operands
 from thrud.tools.common.clocks import CALLS, Call, Clock, GraphClock, WallClock
 from thrud.tools.common.devices import choose_device, set_threads
 from thrud.tools.common.linear_shapes import Shape
-from thrud.tools.common.weight_formats import cloned, sample_weight
+from thrud.tools.common.weight_formats import sample_weight
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -46,10 +47,10 @@ class Bench:
             raise MemoryError(f"{list(shape)} values do not fit on {self.device}") from None
         return values.normal_(0, deviation, generator=self._generator)
 
-    def copies(self, shape: Shape, count: int | None = None) -> list[Tensor]:
+    def copies(self, shape: Shape) -> list[Tensor]:
         """Copies of a weight: one for each call, or enough to far exceed the processor's caches."""
         enough = (2 << 30) if self.gpu else (256 << 20)
-        count = count or min(max(enough // (2 * shape.n * shape.k), 1), CALLS)
+        count = min(max(enough // (2 * shape.n * shape.k), 1), CALLS)
         first = self.normal(shape.n, shape.k, deviation=shape.k**-0.5)
         return [first, *(first.clone() for _ in range(count - 1))]
 
@@ -88,7 +89,7 @@ class Workload:
         if shape.format:
             first = sample_weight(shape.format, self._plain[0])
             count = min(int(2 / shape.value_bytes) * len(self._plain), CALLS)
-            self._weights = [first, *(cloned(first) for _ in range(count - 1))]
+            self._weights = [first, *(deepcopy(first) for _ in range(count - 1))]
         self.weight_bytes = self._weights[0].nbytes
         self.set_rows(1)
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from thrud._files.reading import first_line
+
 _CONFIG = "config.json"
 
 
@@ -31,7 +33,3 @@ def _check_hub(name: str) -> None:
         else:
             reason = f"it cannot be fetched from Hugging Face: {first_line(error)}"
         raise OSError(f"unknown model {name!r}: it is not a folder, and {reason}") from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:400]

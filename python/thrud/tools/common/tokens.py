@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from thrud.tools.common.locate import first_line
+from thrud._files.reading import first_line
 from thrud.tools.common.texts import Chat, Document, length
 
 _USUAL_CHARACTERS_A_TOKEN = 4

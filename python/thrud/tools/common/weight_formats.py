@@ -1,8 +1,5 @@
 """Makes a weight in any format, to check or to time."""
 
-import dataclasses
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -31,9 +28,3 @@ def sample_weight(format: str, plain: Tensor) -> "thrud.QuantizedWeight":
         padded = near_one(n + -n % 128, blocks + -blocks % 4)
         return thrud.SwizzledNvfp4Weight(codes, padded.to(torch.float8_e4m3fn), scale)
     raise ValueError(f"there is no weight format {format!r}")
-
-
-def cloned(weight: Any) -> "thrud.QuantizedWeight":
-    tensors = (getattr(weight, field.name) for field in dataclasses.fields(weight))
-    copy: thrud.QuantizedWeight = type(weight)(*(tensor.clone() for tensor in tensors))
-    return copy

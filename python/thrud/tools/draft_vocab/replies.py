@@ -111,7 +111,8 @@ def from_vllm(
     template = launch.file_options.get("chat-template")
     if template and "{" not in template:
         template = read_prompt(file=user_path(template))
-    with vllm_engine.running(launch.with_option("seed", sampling.seed)) as llm:
+    arguments = vllm_engine.engine_arguments(launch.with_option("seed", sampling.seed))
+    with vllm_engine.running(arguments) as llm:
         from vllm import SamplingParams
 
         model, tokenizer = llm.llm_engine.vllm_config.model_config, llm.get_tokenizer()

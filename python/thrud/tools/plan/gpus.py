@@ -6,7 +6,7 @@ from dataclasses import dataclass
 GIB = 2**30
 
 # Whole GiB that CUDA reports, which is less than the number on the box. Boards share theirs.
-_MEMORY = {
+MEMORY = {
     "A10": 22,
     "A30": 23,
     "A40": 44,
@@ -27,7 +27,7 @@ _MEMORY = {
     "Spark": 119,
 }
 _PLATFORMS = {"hopper": "H100", "ada": "RTX4090", "rtx30": "RTX3090", "rtx50": "RTX5090"}
-_ALIASES = {name.casefold(): name for name in _MEMORY} | _PLATFORMS | {"gb10": "Spark"}
+_ALIASES = {name.casefold(): name for name in MEMORY} | _PLATFORMS | {"gb10": "Spark"}
 _DEFAULT = "H100"
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -47,10 +47,6 @@ class Gpu:
         return 8192 if self.memory >= 70 * GIB and not slower else 2048
 
 
-def names() -> list[str]:
-    return list(_MEMORY)
-
-
 def choose(name: str | None, memory: int | None) -> Gpu:
     """By the arguments, or else this machine's first GPU, or else an H100."""
     if name is not None:
@@ -62,7 +58,7 @@ def choose(name: str | None, memory: int | None) -> Gpu:
     if torch.cuda.is_available():
         device = torch.cuda.get_device_properties(0)
         return Gpu(device.name, device.total_memory)
-    return Gpu(_DEFAULT, _MEMORY[_DEFAULT] * GIB, assumed=True)
+    return Gpu(_DEFAULT, MEMORY[_DEFAULT] * GIB, assumed=True)
 
 
 def _named(text: str) -> Gpu:
@@ -72,10 +68,10 @@ def _named(text: str) -> Gpu:
     name = next((_ALIASES[run] for run in runs if run in _ALIASES), None)
     if name is None:
         raise ValueError(
-            f"--gpu is {text!r}, but must be one of {', '.join(_MEMORY)}; or add --memory"
+            f"--gpu is {text!r}, but must be one of {', '.join(MEMORY)}; or add --memory"
         )
     stated = re.search(r"\b(\d{1,4}) ?gb?\b", " ".join(words))
-    return Gpu(name, min(_MEMORY[name], int(stated[1]) if stated else GIB) * GIB)
+    return Gpu(name, GIB * (min(MEMORY[name], int(stated[1])) if stated else MEMORY[name]))
 
 
 def parse_bytes(flag: str, text: str) -> int:

@@ -17,18 +17,12 @@ def state_bytes(config: Any, *, gpus: int, dtype: str | None = None) -> int | No
 
     if heads := first("linear_num_value_heads"):  # Gated DeltaNet, as in Qwen3.5.
         values, key_dim = heads * text.linear_value_head_dim, text.linear_key_head_dim
-        channels, taps = (
-            values + 2 * text.linear_num_key_heads * key_dim,
-            text.linear_conv_kernel_dim,
-        )
+        channels = values + 2 * text.linear_num_key_heads * key_dim
+        taps = text.linear_conv_kernel_dim
         recurrent = values * key_dim
-    elif size := first(
-        "mamba_d_state", "ssm_state_size"
-    ):  # Mamba, which has no groups, or Mamba 2.
-        heads, groups = (
-            first("mamba_n_heads", "mamba_num_heads"),
-            first("mamba_n_groups", "n_groups"),
-        )
+    elif size := first("mamba_d_state", "ssm_state_size"):  # Mamba 2, or Mamba without groups.
+        heads = first("mamba_n_heads", "mamba_num_heads")
+        groups = first("mamba_n_groups", "n_groups")
         head_dim = first("mamba_d_head", "mamba_head_dim")
         width = heads * head_dim if heads and head_dim else text.mamba_expand * text.hidden_size
         channels = width + 2 * size * (max(groups, gpus) if groups else 0)

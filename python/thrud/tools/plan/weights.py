@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from thrud.tools.common.locate import first_line
+from thrud._files.reading import first_line
 
 _FOUR_BITS_WITH_SCALES = 4.5
 

@@ -6,14 +6,17 @@ from typing import Any
 
 from thrud._files.draft_vocab_file import DraftVocabFile
 from thrud._files.reading import reading, user_path
-from thrud.integrations.vllm.settings import BACKEND_NAME, PACKED_DTYPES, STANDARD_DTYPES
+from thrud.integrations.vllm.settings import (
+    BACKEND_NAME,
+    DTYPE_OF_FORMAT,
+    OFF,
+    ON,
+    PACKED_DTYPES,
+    STANDARD_DTYPES,
+)
 from thrud.tools.common.vllm.config import DRAFT_VOCAB, Config, presets
 from thrud.tools.common.vllm.options import lookup
-from thrud.tools.serve.variables import OFF, check_variables
-
-# vLLM's name for each of Thrud's formats.
-DTYPES = {format: name for name, format in reversed(STANDARD_DTYPES.items())}
-DTYPES |= {dtype.format: name for name, dtype in PACKED_DTYPES.items()}
+from thrud.tools.serve.variables import check_variables
 
 _EXTRA = "additional-config"
 
@@ -42,8 +45,8 @@ def _thrud_reads(config: Config, option: str, dtype: str) -> bool:
     known = "auto", *STANDARD_DTYPES, *PACKED_DTYPES
     if dtype in known:
         return True
-    if dtype in DTYPES:
-        raise ValueError(f"{config.place(option)}: vLLM's name for {dtype} is {DTYPES[dtype]}")
+    if name := DTYPE_OF_FORMAT.get(dtype):
+        raise ValueError(f"{config.place(option)}: vLLM's name for {dtype} is {name}")
     config.notes.append(
         f"{config.place(option)}: Thrud reads {', '.join(known)}, but not {dtype!r:.60}, so that "
         "attention runs on one of vLLM's own backends, if vLLM knows the dtype"
@@ -59,7 +62,7 @@ def check_settings(
     config.places |= dict.fromkeys(keys, config.place(_EXTRA))
     settings = {name: value.strip() for name, value in {**variables, **keys}.items()}
     config.notes += check_variables(settings, config.places)
-    if settings.get("THRUD_DISABLE", "").casefold() in ("1", "true", "yes", "on"):
+    if settings.get("THRUD_DISABLE", "").casefold() in ON:
         place = config.place("THRUD_DISABLE")
         raise ValueError(f"{place} switches Thrud off: unset it, or run `vllm serve`")
 

@@ -12,7 +12,7 @@ import yaml
 from thrud._files.mjolnir import names
 from thrud._files.reading import user_path
 from thrud.integrations.vllm.mjolnir import plugins_without_mjolnir
-from thrud.integrations.vllm.settings import BACKEND_NAME
+from thrud.integrations.vllm.settings import BACKEND_NAME, DTYPE_OF_FORMAT
 from thrud.tools.common import platforms
 from thrud.tools.common.vllm.boards import board_defaults
 from thrud.tools.common.vllm.config import Config, for_model, is_config, load
@@ -102,8 +102,8 @@ def to_yaml(options: Mapping[str, Any]) -> str:
 def _dtype_flags(kv: str | None) -> list[str]:
     if kv is None:
         return []
-    if (dtype := checks.DTYPES.get(kv.lower(), kv.lower())) not in checks.DTYPES.values():
-        raise ValueError(f"--kv is {kv!r}, but must be one of {', '.join(sorted(checks.DTYPES))}")
+    if (dtype := DTYPE_OF_FORMAT.get(kv.lower(), kv.lower())) not in DTYPE_OF_FORMAT.values():
+        raise ValueError(f"--kv is {kv!r}, but must be one of {', '.join(sorted(DTYPE_OF_FORMAT))}")
     return ["--kv-cache-dtype", dtype]
 
 

@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-OFF = "", "0", "false", "no", "off", "none"
-
-_ON = "1", "true", "yes", "on"
+from thrud.integrations.vllm.settings import OFF, ON
 
 
 class _Values(NamedTuple):
@@ -21,7 +19,7 @@ def _one_of(*named: str, also: tuple[str, ...] = (), stops_vllm: bool = True) ->
     return _Values("|".join([*named, *also, ""]), described, stops_vllm)
 
 
-_SWITCH = _one_of("1", "0", also=(*_ON, *OFF), stops_vllm=False)
+_SWITCH = _one_of("1", "0", also=(*ON, *OFF), stops_vllm=False)
 # None: a path or a name, which is checked where it is used.
 VARIABLES: dict[str, _Values | None] = {
     "THRUD_ARCH": None,
@@ -38,7 +36,7 @@ VARIABLES: dict[str, _Values | None] = {
     ),
     "THRUD_FUSED_DRAFT": _SWITCH,
     "THRUD_LIBRARY": None,
-    "THRUD_LINEAR": _one_of("1", "always", "0", also=(*_ON, *OFF)),
+    "THRUD_LINEAR": _one_of("1", "always", "0", also=(*ON, *OFF)),
     "THRUD_LINEAR_TABLE": None,
     "THRUD_LM_HEAD": _one_of("int8", "fp8", "0", also=OFF),
     "THRUD_PREFILL": _one_of("auto", "thrud", "dense"),

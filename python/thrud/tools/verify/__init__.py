@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import thrud
+from thrud._files.reading import with_type
 from thrud.tools.common import platforms
 from thrud.tools.common.devices import choose_device
 from thrud.tools.common.machine import describe_machine
@@ -79,7 +80,7 @@ def _attempt(group: str, feature: str, format: str, case: str, check: Callable[[
     try:
         error = check()
     except Exception as fault:
-        return result(None, f"{type(fault).__name__}: {fault}".partition("\n")[0][:200])
+        return result(None, with_type(fault))
     if not math.isfinite(error):
         return result(None, "the result is not finite")
     limit = attention.storage_limit(format) if feature == attention.STORAGE else TOLERANCE

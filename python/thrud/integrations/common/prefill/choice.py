@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import thrud
+from thrud._files.reading import with_type
 from thrud.integrations.common.prefill.kernel import DenseKernel, LayerShape
 from thrud.integrations.common.prefill.route import Route, limits_for
 from thrud.integrations.common.prefill.sample import Sample, seconds
@@ -83,8 +84,7 @@ def choose(
         except _PassedOverError as error:
             notes.append(f"{kernel.name} {error}")
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            notes.append(f"{kernel.name} failed ({type(error).__name__}: {first_line})")
+            notes.append(f"{kernel.name} failed ({with_type(error)})")
         else:
             if fastest is None or speedup > fastest[0]:
                 fastest = speedup, route

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 import thrud
-from thrud._core.device import plain_read
 from thrud.integrations.common.layers import head_bytes
 from thrud.tools.bench.attention.cases import Case
 from thrud.tools.bench.attention.problem import Attend, Problem
 from thrud.tools.bench.attention.suites import Variant
-from thrud.tools.common.clocks import Call
 from thrud.tools.common.paging import Paging
 
 # An engine's page table is as wide as its longest context, whatever the batch holds.
@@ -23,12 +21,6 @@ _CALIBRATION_TOKENS = 512
 def bytes_read(case: Case, format: str) -> int:
     _, kv_heads, head_dim = case.heads
     return case.tokens_read * kv_heads * head_bytes(format, head_dim)
-
-
-def read_call(copies: Tensor, size: int) -> Call:
-    """A plain read of the first `size` bytes of a copy."""
-    views = copies[:, : size // 16 * 16].unbind()
-    return lambda index: plain_read(views[index % len(views)])
 
 
 class Caches:

@@ -10,15 +10,16 @@ import torch
 
 import thrud
 from thrud._core.arguments import forced_platform
+from thrud._files.reading import with_type
 from thrud.tools.bench.attention.cases import Case
-from thrud.tools.bench.attention.contestant import Caches, bytes_read, read_call
+from thrud.tools.bench.attention.contestant import Caches, bytes_read
 from thrud.tools.bench.attention.peers import PEERS, PeerCaches, Settings, installed_peers
 from thrud.tools.bench.attention.problem import Arena, Attend, Problem
 from thrud.tools.bench.attention.results import PLAIN_READ, Measurement, Results
 from thrud.tools.bench.attention.suites import SHORT_CASE, SUITES, Options, Variant
 from thrud.tools.common.clocks import Clock, GraphClock, HostClock, WallClock
 from thrud.tools.common.devices import choose_device, set_threads
-from thrud.tools.common.locate import first_line
+from thrud.tools.common.linear_workload import read_call
 from thrud.tools.common.machine import describe_machine
 
 _TOLERANCE = 0.01
@@ -91,7 +92,7 @@ class Session:
     def _measure_rates(self) -> None:
         size, side = (1 << 30, 4096) if self._gpu else (1 << 28, 1024)
         copies = self._arena.copies(size).fill_(1)
-        self._results.read_bytes_per_us = size / self._clock.time(read_call(copies, size))
+        self._results.read_bytes_per_us = size / self._clock.time(read_call(list(copies)))
         dtype = torch.bfloat16 if self._gpu else torch.float32
         a, b, product = torch.randn(3, side, side, dtype=dtype, device=self._device)
         us = self._clock.time(lambda _: torch.matmul(a, b.T, out=product))
@@ -130,7 +131,7 @@ class Session:
                     self._results.measurements.append(row)
             if SUITES[suite].read:
                 if size not in reads:
-                    reads[size] = clock.time(read_call(caches.copies, size))
+                    reads[size] = clock.time(read_call(list(caches.copies[:, :size])))
                 row = Measurement(suite, case, format, PLAIN_READ, reads[size], bytes=size)
                 self._results.measurements.append(row)
 
@@ -170,7 +171,7 @@ class Session:
                 check(attend := prepare())
                 row.tried[name] = rough[name] = self._clock.time(attend, rough=True)
             except Exception as error:
-                row.tried[name] = _summary(error)
+                row.tried[name] = with_type(error)
                 self._require_device(row)
         if not rough:
             raise RuntimeError(f"no setting works; the first: {next(iter(row.tried.values()))}")
@@ -190,7 +191,7 @@ class Session:
             raise
         except Exception as error:
             for row in rows:
-                row.us, row.failure = None, _summary(error)
+                row.us, row.failure = None, with_type(error)
                 self._results.measurements.append(row)
             self._require_device(row)
 
@@ -200,7 +201,7 @@ class Session:
                 torch.cuda.synchronize()
         except RuntimeError as error:
             raise _DeviceLostError(
-                f"{row.kernel} {row.format} at {row.case} left the GPU unusable: {_summary(error)}"
+                f"{row.kernel} {row.format} at {row.case} left the GPU unusable: {with_type(error)}"
             ) from None
 
 
@@ -209,7 +210,3 @@ def _checked(problem: Problem, row: Measurement, attend: Attend, tolerance: floa
     if error > tolerance:
         raise ArithmeticError(f"wrong result: a request is {error:.2%} off, over {tolerance:.0%}")
     return error
-
-
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"[:300]

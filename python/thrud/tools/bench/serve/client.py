@@ -7,7 +7,7 @@ import statistics
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,23 +17,15 @@ from vllm.benchmarks.lib.endpoint_request_func import (
     async_request_openai_completions,
 )
 
+from thrud.tools.bench.serve.compare import Result
+
 _WARM_UP_CONTEXT = 512
 _TOKENS_BETWEEN_PROMPTS = 997
 _SECONDS_OF_SILENCE = 3600  # Long prompts wait for each other's prefill.
 
 
-class Measurement(NamedTuple):
-    tokens_per_second: float
-    seconds_to_first_token: float
-    drafts: int
-    acceptance: float | None
-    cache_tokens: int | None
-
-
-def measure(
-    url: str, text: str, *, context: int, concurrency: int, output_tokens: int
-) -> Measurement:
-    async def run() -> Measurement:
+def measure(url: str, text: str, *, context: int, concurrency: int, output_tokens: int) -> Result:
+    async def run() -> Result:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SECONDS_OF_SILENCE),
@@ -58,7 +50,7 @@ class _Client:
         self._url = url
         self._session = session
 
-    async def measure(self, text: str, context: int, concurrency: int, tokens: int) -> Measurement:
+    async def measure(self, text: str, context: int, concurrency: int, tokens: int) -> Result:
         model = (await (await self._call("/v1/models")).json())["data"][0]
         self._model = model["id"]
         if context + tokens > (longest := model.get("max_model_len") or context + tokens):
@@ -81,7 +73,10 @@ class _Client:
             (after - before)[f"vllm:spec_decode_num_{name}_total"]
             for name in ("drafts", "draft_tokens", "accepted_tokens")
         )
-        return Measurement(
+        return Result(
+            setup=self._url,
+            context=context,
+            concurrency=concurrency,
             tokens_per_second=decode_rate(decodes),
             seconds_to_first_token=statistics.fmean(reply.ttft for reply in prefills),
             drafts=round(drafted / steps) if steps else 0,

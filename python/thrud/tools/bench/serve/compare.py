@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import sysconfig
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -74,8 +74,7 @@ def compare(
                 seen = measure(
                     url, text, context=context, concurrency=concurrency, output_tokens=output_tokens
                 )
-                seen = seen if count is None else seen._replace(drafts=count)
-                yield Result(name, context, concurrency, **seen._asdict())
+                yield replace(seen, setup=name, drafts=seen.drafts if count is None else count)
 
 
 def _library_source() -> str:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from thrud._files.reading import first_line
 from thrud.integrations.vllm.settings import BACKEND_NAME, DRAFT_VOCAB, DRAFT_VOCAB_SIZE
-from thrud.tools.common.locate import first_line
 from thrud.tools.common.vllm.setups import Launch
 
 # They join an engine to others, and change nothing that it computes.
@@ -57,9 +57,8 @@ def engine_arguments(launch: Launch) -> Any:
 
 
 @contextlib.contextmanager
-def running(setup: Launch | Any) -> Iterator[Any]:
-    """Yields a `vllm.LLM` for a set-up or its `engine_arguments`, and frees its memory after."""
-    arguments = engine_arguments(setup) if isinstance(setup, Launch) else setup
+def running(arguments: Any) -> Iterator[Any]:
+    """Yields a `vllm.LLM` for `engine_arguments`, and frees its memory after."""
     from vllm import LLM
 
     try:
