@@ -11,6 +11,7 @@ from thrud._core.native import Struct, library, structs
 
 _MOST_STRUCTS = 1 << 14
 
+# A struct never changes, and a call holds on to its own, so any thread may empty this.
 _structs: dict[tuple[object, ...], Struct] = {}
 
 

@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from thrud._files.mjolnir.draft_vocab import is_draft_vocab as is_mjolnirs
 from thrud._files.outputs import json_kind
 from thrud._files.reading import checked, read_json, reading
 
@@ -21,6 +21,7 @@ KIND = json_kind(FORMAT)
 DEFAULT_SIZE = 32768
 MAX_BYTES = 64 * 2**20
 
+_MJOLNIRS = "mjolnir.draft_vocab"  # Its `tokens` and `model` mean what ours do.
 _REMEDY = 'make a new one with "thrud draft-vocab", or unset THRUD_DRAFT_VOCAB'
 
 
@@ -69,13 +70,15 @@ def encode(ranking: Sequence[int], *, model: str, notes: Mapping[str, object]) -
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def _parse(document: object) -> _Content:
+def _parse(document: Any) -> _Content:
     if isinstance(document, list):
         return _Content(checked(list[int], document))
-    if not isinstance(document, dict) or not (
-        document.get("format") == FORMAT or is_mjolnirs(document)
-    ):
+    tag = str(document.get("format")) if isinstance(document, dict) else ""
+    if tag.partition("/")[0] == _MJOLNIRS:
+        if tag != f"{_MJOLNIRS}/1":
+            raise ValueError(f"it is {tag}, and this release reads {_MJOLNIRS}/1")
+    elif tag != FORMAT:
         raise ValueError("it is neither a draft vocabulary nor a list of token ids")
-    if document["format"] == FORMAT and str(version := document.get("version")) != str(VERSION):
+    elif str(version := document.get("version")) != str(VERSION):
         raise ValueError(f"it has version {version!r}, and this release reads version {VERSION}")
     return checked(_Content, document)

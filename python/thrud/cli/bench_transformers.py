@@ -25,6 +25,7 @@ def transformers(
 
     Example: thrud bench transformers --context 1K,32K
     """
+    kv = kv.lower()
     contexts = numbers("--context", context, least=2) or _USUAL_CONTEXTS
     check_destination(json_file, _KIND)
     import thrud

@@ -1,9 +1,12 @@
 """The benchmark of compiled decoding. On the CPU, generate() does not compile."""
 
+from unittest import mock
+
 import pytest
 import torch
 from sample_models import error
 
+from thrud.cli.bench_transformers import transformers
 from thrud.tools.bench import transformers as tool
 from thrud.tools.bench.transformers.contestant import NEW_TOKENS, Contestant
 
@@ -26,3 +29,9 @@ def test_contestants_decode_the_same_reply_from_the_same_cache():
 def test_a_whole_run_replays_one_graph_a_token():
     results = tool.run(TINY, [100], "fp6", torch.device("cuda", 0))
     assert [(each.cache, each.graphs_a_token) for each in results] == [("sdpa", 1), ("fp6", 1)]
+
+
+def test_the_format_may_be_in_capitals():
+    stop = mock.patch("thrud.check_device", side_effect=InterruptedError)
+    with stop, pytest.raises(InterruptedError):  # The format is checked before the device.
+        transformers(kv="FP6")
