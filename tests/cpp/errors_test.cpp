@@ -183,7 +183,10 @@ TEST_P(GpuErrors, InTheContextAndTypes) {
   };
   expect_named("device_index", [](Call& c) { c.context.device_index = 4096; });
   expect_named("sm_count", [](Call& c) { c.context.sm_count = -1; });
-  expect_named("float32", [](Call& c) { c.q.dtype = THRUD_DTYPE_FP32; });
+  expect_named("float32", [](Call& c) {
+    c.q.dtype = THRUD_DTYPE_FP32;
+    c.q.data = c.cache.k;  // Twice as wide, it would reach into out, which is another mistake.
+  });
   expect_named("float32", [](Call& c) { c.k.dtype = c.v.dtype = THRUD_DTYPE_FP32; });
   if (format() <= THRUD_FORMAT_FP16) {
     expect_named("fp16", [](Call& c) { c.q.dtype ^= 1; });

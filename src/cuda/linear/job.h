@@ -21,7 +21,7 @@ struct Job {
   int32_t quads_at_once;  // Of x's rows, with a thread for each column of each.
 
   // Arrivals at a stage's barriers. One lane could answer for its warp, but compute-sanitizer
-  // follows that only where TMA makes all the copies.
+  // follows that only where every copy is a box of a tensor map.
   int32_t fillers = 2 * kCopyingThreads;
   int32_t emptying_lanes = 32;
 
@@ -43,9 +43,11 @@ struct Job {
     columns_each = passes_of(problem, tiles) * pass_columns;
     longer_blocks = 0;
     if (!tiles.tensor_copies) return;
-    const bool warp_copies_scales = plan.instance.format == WeightFormat::kFp8Blocks;
-    fillers = copying_warps(true) + (warp_copies_scales ? 32 : 0);
-    emptying_lanes = warp_copies_scales ? 32 : 1;
+    const WeightFormat format = plan.instance.format;
+    fillers = copying_warps(true) + (format == WeightFormat::kFp8Blocks ? 32 : 0);
+    if (format != WeightFormat::kFp8Blocks && format != WeightFormat::kNvfp4Swizzled) {
+      emptying_lanes = 1;
+    }
   }
 
   [[nodiscard]] THRUD_SHARED int first_column_of(int block) const {
