@@ -148,7 +148,6 @@ def test_a_scale_of_zero_is_not_the_default(device):
     batch = counting(device, 6, 1)
     batch.q.normal_()
     assert_rows(batch.attend(scale=0), [2.5])
-    # No call describes more tensors to C than this one.
     assert_rows(batch.attend(scale=0, k=batch.k, v=batch.v, slots=batch.slots), [2.5])
 
 

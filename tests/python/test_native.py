@@ -7,9 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import thrud
 from thrud._core import native
+from thrud._core.arguments import Arguments
 from thrud._core.native import library, structs
 from thrud._core.native.library import FUNCTIONS
 
@@ -103,3 +105,14 @@ def test_a_packer_must_name_every_field_in_order():
     assert structs.packer(blank, fields).pack(blank.struct_size, 1, 2, 3, 4) == bytes(blank)
     with pytest.raises(TypeError, match="in order"):
         structs.packer(blank, fields.replace("weight out", "out weight"))
+
+
+def test_a_tensor_is_described_at_the_address_given():
+    call, rows = Arguments(torch.device("cpu")), torch.zeros(2, 3, 128)[..., 64:]
+    expected = structs.Tensor(
+        dtype=native.DTYPE_FP32, data=rows.data_ptr(), tokens=2, heads=3, dim=64
+    )
+    expected.token_stride, expected.head_stride = 384, 128
+    address = call.rows("q", rows)
+    assert address % 8 == 0
+    assert ctypes.string_at(address, ctypes.sizeof(expected)) == bytes(expected)

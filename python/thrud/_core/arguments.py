@@ -8,7 +8,6 @@ import ctypes
 import functools
 import struct
 from collections.abc import Iterator
-from ctypes import addressof
 from typing import NoReturn
 
 import torch
@@ -33,8 +32,10 @@ _TENSOR = structs.packer(
     structs.Tensor(), "struct_size dtype data tokens heads dim token_stride head_stride"
 )
 _CONTEXT_SIZE, _TENSOR_SIZE = _CONTEXT.size, _TENSOR.size
-_pack_context, _pack_tensor = _CONTEXT.pack, _TENSOR.pack_into
-_TensorStructs = ctypes.c_int64 * (5 * _TENSOR_SIZE // 8)  # No call describes more than five.
+_pack_context, _pack_tensor = _CONTEXT.pack, _TENSOR.pack
+# In CPython an id is an address, and a bytes object's content follows its header. Asking ctypes
+# for that address takes longer than all of a tensor's checks.
+_BYTES_HEADER = bytes.__basicsize__ - 1
 
 _forced = (0, 0)  # The platform and sm_count of every context.
 _platform_names: dict[str, ctypes.Array[ctypes.c_char]] = {}  # Kept: contexts point to them.
@@ -104,7 +105,7 @@ def address_of(name: str, tensor: Tensor) -> int:
 class Arguments:
     """The arguments of one call, as addresses. It keeps alive the structs and copies there."""
 
-    __slots__ = ("_address", "_copies", "_device", "_owner", "_structs", "_used", "heads", "tokens")
+    __slots__ = ("_device", "_kept", "_owner", "heads", "tokens")
 
     # Of the last tensor given to `rows`, because asking torch again is slow.
     tokens: int
@@ -113,10 +114,7 @@ class Arguments:
     def __init__(self, device: torch.device, owner: str = "the cache") -> None:
         self._device = device
         self._owner = owner
-        self._copies: tuple[Tensor, ...] = ()
-        self._structs = _TensorStructs()
-        self._address = addressof(self._structs)
-        self._used = 0
+        self._kept: list[bytes | Tensor] = []
 
     def rows(self, name: str, tensor: Tensor, written: bool = False) -> int:
         """A thrud_tensor for [tokens, heads, dim]."""
@@ -146,17 +144,15 @@ class Arguments:
             # torch leaves any number in the stride of an axis of length 1.
             token_stride = token_stride if tokens > 1 else 0
             head_stride = head_stride if heads > 1 else 0
-        at = self._used
-        self._used = at + _TENSOR_SIZE
         try:
-            _pack_tensor(
-                self._structs, at, _TENSOR_SIZE, dtype, data, tokens, heads, dim, token_stride,
-                head_stride,
-            )  # fmt: skip
+            rows = _pack_tensor(
+                _TENSOR_SIZE, dtype, data, tokens, heads, dim, token_stride, head_stride
+            )
         except struct.error:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, which is too large") from None
         self.tokens, self.heads = tokens, heads
-        return self._address + at
+        self._kept.append(rows)
+        return id(rows) + _BYTES_HEADER
 
     def array(
         self, name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], axes: str
@@ -205,8 +201,7 @@ class Arguments:
         return address, tensor.nbytes
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        copy = tensor.contiguous()
-        self._copies += (copy,)
+        self._kept.append(copy := tensor.contiguous())
         return copy
 
     def _refuse_place(self, name: str, tensor: Tensor) -> NoReturn:
