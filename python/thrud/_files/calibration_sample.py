@@ -55,16 +55,12 @@ class Snippet(NamedTuple):
     start: int
 
 
-def spread_starts(generator: random.Random, count: int, latest: int) -> list[int]:
-    """First positions for the sample: one is 0, and the rest are random."""
-    return [0] + [generator.randint(0, latest) for _ in range(count - 1)]
-
-
 def calibration_sample(
     *,
     vocab_size: int,
     max_positions: int,
     encode: Callable[[str], Sequence[int]] | None = None,
+    own_tokens: Sequence[Sequence[int]] | None = None,
 ) -> list[Snippet]:
     """Returns `SNIPPETS` snippets of equal length, the same on every call.
 
@@ -73,10 +69,14 @@ def calibration_sample(
     sequence of its own, so the sample holds first tokens, whose keys are unlike all others.
 
     `encode` is a tokenizer's. Without it the ids are random, which calibrates nearly as well.
+    `own_tokens` are equal runs of a user's text, which take the place of the built-in passages.
     """
     generator = random.Random(0)
-    length = min(SNIPPET_TOKENS, max_positions)
-    starts = spread_starts(generator, SNIPPETS, max_positions - length)
+    count = len(own_tokens) if own_tokens else SNIPPETS
+    length = min(len(own_tokens[0]) if own_tokens else SNIPPET_TOKENS, max_positions)
+    starts = [0] + [generator.randint(0, max_positions - length) for _ in range(count - 1)]
+    if own_tokens:
+        return [Snippet(list(run[:length]), at) for run, at in zip(own_tokens, starts, strict=True)]
     snippets = []
     for start, passage in zip(starts, itertools.cycle(_PASSAGES)):
         text_ids = [i for i in encode(passage) if 0 <= i < vocab_size] if encode else []

@@ -7,6 +7,7 @@ import typer
 from thrud.cli import choices
 from thrud.cli.lists import list_option, numbers
 from thrud.cli.tables import print_table
+from thrud.tools.bench.engine.plan import QWEN3_8B
 from thrud.tools.common.results import Run, check_destination
 
 _KIND = "thrud bench transformers"
@@ -32,7 +33,7 @@ def transformers(
     from thrud.tools.bench import transformers as tool
     from thrud.tools.common.machine import describe_machine
 
-    shape = tool.QWEN3_8B | {"num_hidden_layers": layers}
+    shape = QWEN3_8B | {"num_hidden_layers": layers}
     thrud.check_layer(kv, kv_heads=shape["num_key_value_heads"], head_dim=shape["head_dim"])
     device = thrud.check_device("cuda")
     results, machine = tool.run(shape, contexts, kv, device), describe_machine(device)

@@ -8,9 +8,10 @@ from sample_models import error
 
 from thrud.cli.bench_transformers import transformers
 from thrud.tools.bench import transformers as tool
+from thrud.tools.bench.engine.plan import QWEN3_8B
 from thrud.tools.bench.transformers.contestant import NEW_TOKENS, Contestant
 
-TINY = tool.QWEN3_8B | {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64}
+TINY = QWEN3_8B | {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64}
 TINY |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 

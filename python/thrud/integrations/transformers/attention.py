@@ -15,6 +15,10 @@ from thrud.integrations.transformers.step import Step
 
 # The attribute under which each attention module of an enabled model holds its `Storage`.
 STORAGE = "_thrud_storage"
+_REFUSAL = (
+    UnsupportedError,
+    "Thrud's attention has no gradient; to train, call thrud.disable(model)",
+)
 
 
 def paged_attention(
@@ -85,7 +89,7 @@ def attend(
     if dtype != query.dtype:
         out = out.to(query.dtype)
     if torch.is_grad_enabled():
-        out = _NoGradient.apply(out, query, new.k, new.v, sinks)
+        out = NoGradient.apply(_REFUSAL, out, query, new.k, new.v, sinks)
     return out
 
 
@@ -164,15 +168,15 @@ def _check_options(options: dict[str, Any]) -> None:
         raise UnsupportedError("several sequences packed into one row are not supported")
 
 
-class _NoGradient(torch.autograd.Function):
+class NoGradient(torch.autograd.Function):
     """Lets a forward call run outside `no_grad`, but fails a backward one, which would be wrong."""
 
     @staticmethod
-    def forward(context: Any, out: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
+    def forward(context: Any, refusal: object, out: torch.Tensor, *inputs: object) -> torch.Tensor:
+        context.refusal = refusal
         return out.clone()
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise UnsupportedError(
-            "Thrud's attention has no gradient; to train, call thrud.disable(model)"
-        )
+        kind, message = context.refusal
+        raise kind(message)

@@ -15,7 +15,6 @@ from thrud import UnsupportedError
 from thrud._files.calibration_file import Source
 from thrud._files.calibration_sample import Snippet, calibration_sample
 from thrud._files.identity import Identity, sketch
-from thrud._files.own_sample import spread
 from thrud.integrations.common.layers import AttentionLayer, obstacle
 from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers.attention import attend, require_step, token_rows
@@ -102,13 +101,11 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 def sample(
     decoder: PreTrainedModel, tokenizer: Any, own_tokens: Sequence[Sequence[int]] | None = None
 ) -> list[Snippet]:
-    positions = max_positions(decoder.config)
-    if own_tokens is not None:
-        return spread(own_tokens, positions)
     return calibration_sample(
         vocab_size=decoder.config.vocab_size,
-        max_positions=positions,
+        max_positions=max_positions(decoder.config),
         encode=None if tokenizer is None else tokenizer.encode,
+        own_tokens=own_tokens,
     )
 
 

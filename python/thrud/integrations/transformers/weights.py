@@ -4,11 +4,9 @@ A swapped layer stays the same object and only changes class, so its name, its h
 refers to it remain valid.
 """
 
-import contextlib
 import functools
 import statistics
 import warnings
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,11 +17,13 @@ from transformers import PreTrainedModel
 import thrud
 from thrud._files.calibration_sample import SNIPPET_TOKENS, calibration_sample
 from thrud.integrations.common import swaps
-from thrud.integrations.transformers.calibration import input_device, local_tokenizer
+from thrud.integrations.transformers.attention import NoGradient
+from thrud.integrations.transformers.calibration import evaluating, input_device, local_tokenizer
 
 _CHECKED_SNIPPETS = 8
 _SNIPPETS_A_CALL = 2  # Bounds the logits.
 _ROWS_A_SLICE = 1024
+_REFUSAL = RuntimeError, "Thrud's 8-bit lm_head has no gradient; train without lm_head="
 
 
 class ThrudLinear(nn.Linear):
@@ -64,7 +64,7 @@ class QuantizedHead(nn.Linear):
             self._store(self.weight)
         bias = swaps.summed(_detached(self.bias), self.rounding_bias)
         logits = thrud.linear(input.detach(), self.quantized, bias, constant=not stale)
-        return _NoGradient.apply(logits, input) if input.requires_grad else logits
+        return NoGradient.apply(_REFUSAL, logits, input) if input.requires_grad else logits
 
     def decoded(self) -> torch.Tensor:
         weight = self.weight.new_empty(self.quantized.shape)
@@ -101,18 +101,6 @@ class QuantizedHead(nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not len(self.weight):  # A saved model must not lose its head.
             destination[f"{prefix}weight"] = self.decoded()
-
-
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward call work outside `no_grad`, and makes a backward one fail by name."""
-
-    @staticmethod
-    def forward(context: Any, logits: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        return logits.clone()
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        raise RuntimeError("Thrud's 8-bit lm_head has no gradient; train without lm_head=")
 
 
 def swap(
@@ -199,7 +187,7 @@ def _convert(
         return reason
     _align(head)
     sample = _sample(model, head, tokenizer)
-    with ExitStack() as trial, _evaluating(model):
+    with ExitStack() as trial, evaluating(model):
         corrected = format in swaps.CORRECTED_HEAD_FORMATS
         mean = _mean_state(model, head, sample[_CHECKED_SNIPPETS:]) if corrected else None
         _set_tensors(head, trial, **_buffers(head.weight, format, mean))
@@ -250,15 +238,6 @@ def _sample(model: PreTrainedModel, head: nn.Module, tokenizer: Any) -> torch.Te
         encode=None if tokenizer is None else tokenizer.encode,
     )
     return torch.tensor([snippet.token_ids for snippet in snippets], device=input_device(model))
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as modes:
-        for module in model.modules():
-            modes.callback(setattr, module, "training", module.training)
-        model.eval()
-        yield
 
 
 def _mean_state(model: PreTrainedModel, head: nn.Module, sample: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,6 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 import thrud
 from thrud._files.calibration_sample import Snippet, calibration_sample
-from thrud._files.own_sample import spread
 from thrud.integrations.common.layers import PAGE_UNIT
 from thrud.integrations.common.recorder import Placement
 from thrud.integrations.vllm.settings import OWN_TOKENS
@@ -157,14 +156,13 @@ class SampleRun:
 
 
 def _sample(config: VllmConfig, positions: int) -> list[Snippet]:
-    if isinstance(extra := config.additional_config, dict) and OWN_TOKENS in extra:
-        return spread(extra[OWN_TOKENS], positions)
-    model = config.model_config
+    model, extra = config.model_config, config.additional_config
     tokenizer = cached_tokenizer_from_config(model)
     return calibration_sample(
         vocab_size=model.get_vocab_size(),
         max_positions=positions,
         encode=None if tokenizer is None else tokenizer.encode,
+        own_tokens=extra.get(OWN_TOKENS) if isinstance(extra, dict) else None,
     )
 
 

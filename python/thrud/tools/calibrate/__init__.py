@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from thrud._files import own_sample
+from thrud._files.calibration_sample import SNIPPETS
 from thrud.integrations.vllm import save_calibration
 from thrud.integrations.vllm.settings import CALIBRATION_FILE, OWN_TOKENS, PACKED_DTYPES
 from thrud.tools.common import texts
 from thrud.tools.common.tokens import encode_excerpts
 from thrud.tools.common.vllm import engine as vllm_engine
 from thrud.tools.common.vllm.setups import Launch
+
+_RUN_TOKENS = 32
+_MOST_RUNS = 128
+_FEWEST_DISTINCT_TOKENS = 32
 
 
 def with_transformers(
@@ -69,5 +73,15 @@ def describe(path: Path) -> dict[str, Any]:
 
 
 def _cut(documents: Sequence[texts.Document], tokenizer: Any) -> list[list[int]]:
+    """Equal runs from all over the text. Each begins as the model's prompts do."""
     prefix = [i for i in tokenizer.encode("")[:1] if i == tokenizer.bos_token_id]
-    return own_sample.cut(encode_excerpts(documents, tokenizer), prefix=prefix, source="the text")
+    token_ids = encode_excerpts(documents, tokenizer)
+    if (distinct := len(set(token_ids))) < _FEWEST_DISTINCT_TOKENS:
+        raise ValueError(
+            f"the text has {distinct} distinct tokens, and a calibration needs "
+            f"{_FEWEST_DISTINCT_TOKENS}; give more text, or none for the built-in sample"
+        )
+    length = _RUN_TOKENS - len(prefix)
+    count = max(SNIPPETS, min(_MOST_RUNS, len(token_ids) // length))
+    firsts = (index * (len(token_ids) - length) // (count - 1) for index in range(count))
+    return [[*prefix, *token_ids[first : first + length]] for first in firsts]

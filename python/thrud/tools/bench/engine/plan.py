@@ -16,43 +16,37 @@ class Model(NamedTuple):
     options: Options  # For vLLM.
 
 
-def _qwen(architecture: str, model_type: str, **sizes: object) -> Options:
-    return {"architectures": [architecture], "model_type": model_type, **sizes}
-
-
+QWEN3_8B = {
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 40_960,
+}
 MODELS = {
     "qwen3-8b": Model(
-        _qwen(
-            "Qwen3ForCausalLM",
-            "qwen3",
-            vocab_size=151_936,
-            hidden_size=4096,
-            intermediate_size=12_288,
-            num_hidden_layers=36,
-            head_dim=128,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-            max_position_embeddings=40_960,
-        ),
-        {},
+        {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", **QWEN3_8B}, {}
     ),
     "qwen3.5-27b-fp8": Model(
-        _qwen(
-            "Qwen3_5ForCausalLM",
-            "qwen3_5_text",
-            vocab_size=248_320,
-            hidden_size=5120,
-            intermediate_size=17_408,
-            num_hidden_layers=64,
-            head_dim=256,
-            num_attention_heads=24,
-            num_key_value_heads=4,
-            max_position_embeddings=262_144,
-            linear_num_key_heads=16,
-            linear_num_value_heads=48,
-            mamba_ssm_dtype="float32",
-            mtp_num_hidden_layers=1,
-        ),
+        {
+            "architectures": ["Qwen3_5ForCausalLM"],
+            "model_type": "qwen3_5_text",
+            "vocab_size": 248_320,
+            "hidden_size": 5120,
+            "intermediate_size": 17_408,
+            "num_hidden_layers": 64,
+            "head_dim": 256,
+            "num_attention_heads": 24,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 262_144,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 48,
+            "mamba_ssm_dtype": "float32",
+            "mtp_num_hidden_layers": 1,
+        },
         # Triton's linear attention needs no FlashInfer.
         {"quantization": "fp8_per_channel", "gdn_prefill_backend": "triton"},
     ),

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from thrud._files.reading import with_type
+from thrud.integrations.vllm.settings import WEIGHT_OPTIONS
 from thrud.tools.bench.engine.plan import Plan
 from thrud.tools.bench.engine.results import Results
 
@@ -43,8 +45,8 @@ def _child(plan: Plan, engine: str, pipe: Connection) -> None:
     """Sends its results, and then None or the reason why it failed."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to the standard output.
     # The engine's name alone decides what Thrud does in it.
-    for variable in "THRUD_LINEAR", "THRUD_LM_HEAD", "THRUD_DRAFT_VOCAB", "THRUD_DRAFT_VOCAB_SIZE":
-        os.environ.pop(variable, None)
+    for option in WEIGHT_OPTIONS:
+        os.environ.pop(option.upper(), None)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     failure = None
@@ -57,6 +59,6 @@ def _child(plan: Plan, engine: str, pipe: Connection) -> None:
                 pipe.send(result)
     except Exception as error:
         traceback.print_exc()
-        failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        failure = with_type(error)
     pipe.send(failure)
     os._exit(0)  # vLLM's own shutdown takes seconds, and there is nothing to save.

@@ -14,16 +14,6 @@ from typing import Any
 import torch
 import torch.multiprocessing
 
-QWEN3_8B = {
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-}
 _ROUNDS = 3
 _LARGEST_DIFFERENCE = 0.5  # Unrelated logits differ by 1.4.
 
