@@ -20,8 +20,10 @@ def run_in_torch(
     if out.numel() and out.data_ptr() in (x.data_ptr(), weight.data_ptr()):
         raise ValueError("out must not overlap x or the weight")
 
-    if bias is not None and residual is not None:
-        out.copy_(_in_float32(x, weight, residual.float() + bias))
+    # Given a matrix to add, cuBLAS may round the product first.
+    if residual is not None and (bias is not None or x.is_cuda):
+        sums = residual.to(torch.float32, copy=True)
+        out.copy_(_in_float32(x, weight, sums if bias is None else sums.add_(bias)))
         return None
     added = bias if residual is None else residual
     # torch does not notice every overlap, so an out that shares an input's storage is filled last.
