@@ -37,6 +37,12 @@ def test_each_run_gets_a_row(saved, tmp_path, count):
         assert drawn.replace(r"\$", "$").count(f"<!-- {label} -->") == count
 
 
+def test_a_case_that_a_later_engine_lacks_is_marked(tmp_path):
+    figures = {"stock-bf16": {"1x1K": 1.0}, "thrud": {}}
+    chart.draw([chart.Gains("", figures, figures, figures)], tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text().count("<!-- not run -->") == 3
+
+
 def test_only_engines_share_a_chart(saved, tmp_path):
     other = save_attention(tmp_path / "other.json", fp6=1.0)
     with pytest.raises(ValueError, match=r"other\.json: .* thrud bench engine"):

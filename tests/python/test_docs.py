@@ -1,6 +1,7 @@
 """The manual against the product. Pages with Python or C examples have tests that run those."""
 
 import functools
+import json
 import re
 import shlex
 from pathlib import Path
@@ -82,7 +83,16 @@ def test_the_examples_on_saved_results_run(tmp_path, monkeypatch):
     for line in commands("commands.md"):
         result = CliRunner().invoke(APP, shlex.split(line)[1:], catch_exceptions=False)
         assert result.exit_code == 0
-    assert len([*tmp_path.glob("*.svg"), *tmp_path.glob("*.png")]) == 2
+    assert {x.name for x in tmp_path.glob("*.svg")} == {x.name for x in ROOT.glob("docs/*.svg")}
+
+
+def test_the_engines_table_has_the_saved_results():
+    page = PAGES["vllm.md"].read_text()
+    files = set(re.findall(r"\]\((results/.*?)\)", page))
+    assert files
+    for file in files:
+        for timing in json.loads((ROOT / "docs" / file).read_text())["measurements"]:
+            assert re.search(rf"`{timing['engine']}` .*\| {timing['step_ms']:.2f} ", page)
 
 
 def test_the_serving_examples_run_dry(tmp_path, monkeypatch):

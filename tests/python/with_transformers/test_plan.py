@@ -79,11 +79,13 @@ def test_it_gives_the_tokens_that_engines_counted_on_an_h100(saved, config, coun
 
 
 # Milliseconds a step of whole vLLM engines on an H100: stock on bf16, and Thrud on fp6.
+# They are in docs/results, but for the 27B's last two, which are from another run. The estimate's
+# rate for weights was fitted to such figures, so this guards the fit and does not validate it.
 @pytest.mark.parametrize(
     ("config", "measured"),
     [
-        (QWEN3_8B, [(6.60, 6.42), (8.19, 7.00), (18.93, 11.20), (13.38, 9.26)]),
-        (QWEN3_5_27B, [(13.04, 12.97), (13.79, 13.23), (19.90, 16.41), (23.88, 22.06)]),
+        (QWEN3_8B, [(6.83, 6.66), (8.47, 7.25), (19.48, 11.60), (13.73, 9.62)]),
+        (QWEN3_5_27B, [(13.08, 13.01), (13.82, 13.27), (19.90, 16.41), (23.88, 22.06)]),
     ],
 )
 def test_the_estimate_is_near_what_engines_showed(saved, config, measured):

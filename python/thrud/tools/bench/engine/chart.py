@@ -89,6 +89,9 @@ def _draw_panel(panel: Any, title: str, figures: Figures) -> dict[str, Any]:
         bars[engine] = panel.bar(places, heights, width, color=_LEGENDS[engine][1])
         if index:
             panel.bar_label(bars[engine], fmt="{:.2f}", fontsize=9, padding=3, rotation=90)
+        for place, case in zip(places, cases, strict=True):
+            if case not in by_case:
+                panel.text(place, 0.1, "not run", ha="center", rotation=90, fontsize=8)
     panel.axhline(1, color="black", linewidth=0.6)
     panel.set_xticks(range(len(cases)), [_in_words(case) for case in cases], fontsize=9)
     panel.set_title(title, fontsize=11)
