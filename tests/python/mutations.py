@@ -1,7 +1,9 @@
 """Seeded damage for any file: a reader must give a result, or one line that names the file."""
 
 import json
+import logging
 import random
+from unittest import mock
 
 ODD_VALUES = [None, True, -1, 0, 0.5, 1e308, 10**30, float("nan"), "", "a\nb", "\ud800", [], {}]
 ODD_VALUES += [[[]], [None], {"": None}, "x" * 5000]
@@ -40,6 +42,8 @@ def mutations(content, count):
         yield json.dumps(document).encode()
 
 
+# A library may log the lone surrogate, which pytest-xdist cannot pass between its processes.
+@mock.patch.object(logging.Logger, "isEnabledFor", mock.Mock(return_value=False))
 def assert_survives_damage(read, path, *, count=150, named=None):
     """`path` holds a good file, which is overwritten. An error must name it, or else `named`."""
     read(path)
