@@ -3,8 +3,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <optional>
-#include <vector>
 
 #include "core/error.h"
 #include "core/problem.h"
@@ -48,12 +46,11 @@ T* checked_array(T* pointer, bool needed, const char* name) {
 const char* dtype_name(Dtype dtype);
 Format checked_format(thrud_format format);
 
-// Without a format, these two take a head that any format serves. A v_head_dim of 0 is head_dim.
-std::vector<int> head_dims(std::optional<Format> format);
-void check_heads(std::optional<Format> format, int kv_heads, int head_dim, int v_head_dim = 0);
+// A v_head_dim of 0 is head_dim.
+HeadShape checked_head(int kv_heads, int head_dim, int64_t v_head_dim);
 
 void check_group(int q_heads, int kv_heads);
-int64_t page_bytes(Format format, int page_size, int kv_heads, int head_dim);
+int64_t page_bytes(Format format, int page_size, int kv_heads, HeadShape head);
 
 Tensor checked_tensor(const thrud_tensor* tensor, const char* name);
 void check_shape(const Tensor& tensor, const char* name, int tokens, int heads, int dim);

@@ -6,6 +6,7 @@ namespace thrud::api {
 namespace {
 
 constexpr int kMaxRequests = 1 << 16;
+constexpr int kMaxSpans = 1024;  // Each row looks through all of its request's.
 
 void check_requests(int requests, const char* name) {
   require(requests >= 0 && requests <= kMaxRequests, name, " is ", requests, " but must be 0 to ",
@@ -36,22 +37,45 @@ void add_requests(const thrud_attention_args& args, AttentionProblem& problem) {
           problem.tokens_each);
 }
 
+// A number of positions, where 0 means no limit.
+int32_t checked_reach(int32_t positions, const char* name) {
+  require(positions >= 0, name, " is negative (", positions, ")");
+  return positions == 0 ? kMaxLength : std::min(positions, kMaxLength);
+}
+
 void add_options(const thrud_attention_args& args, AttentionProblem& problem) {
   // Nearer float's limit, a logit over the softcap underflows, and scale * log2(e) overflows.
   constexpr float kLargest = 1e30F;
   require(std::abs(args.scale) <= kLargest, "scale is ", args.scale, " but must be -1e30 to 1e30");
   require(args.softcap == 0 || (args.softcap >= 1e-30F && args.softcap <= kLargest), "softcap is ",
           args.softcap, " but must be 1e-30 to 1e30, or 0 for none");
-  require(args.window >= 0, "window is negative (", args.window, ")");
-  problem.scale =
-      args.scale != 0 ? args.scale : 1 / std::sqrt(static_cast<float>(problem.cache.head_dim));
+  problem.scale = args.scale != 0 ? args.scale : 1 / std::sqrt(static_cast<float>(problem.q.dim));
   problem.softcap = args.softcap;
-  problem.window = args.window == 0 ? kMaxLength : std::min(args.window, kMaxLength);
+  problem.window = checked_reach(args.window, "window");
   problem.causal = args.non_causal == 0;
   problem.causal_flags = args.causal;
   problem.sinks = checked_array(args.sinks, false, "sinks");
   problem.tree_mask = checked_array(args.tree_mask, false, "tree_mask");
   problem.batch_invariant = args.batch_invariant != 0;
+}
+
+void add_rare_masks(const thrud_attention_args& args, AttentionProblem& problem) {
+  require(args.max_spans >= 0 && args.max_spans <= kMaxSpans, "max_spans is ", args.max_spans,
+          " but must be 0 to ", kMaxSpans);
+  RareMasks& rare = problem.rare;
+  rare.spans = checked_array(args.spans, args.requests > 0 && args.max_spans > 0, "spans");
+  rare.max_spans = args.max_spans;
+  rare.spans_in_window = args.spans_in_window != 0;
+  rare.window_ahead =
+      args.window_ahead == 0 ? problem.window : checked_reach(args.window_ahead, "window_ahead");
+  rare.chunk = checked_reach(args.attention_chunk, "attention_chunk");
+  rare.alibi_slopes = checked_array(args.alibi_slopes, false, "alibi_slopes");
+  rare.used = rare.max_spans > 0 || rare.window_ahead != problem.window ||
+              rare.chunk != kMaxLength || rare.alibi_slopes != nullptr;
+  if (rare.used && problem.tree_mask != nullptr) {
+    fail(Fault::kUnsupported,
+         "tree_mask does not go with spans, attention_chunk, window_ahead or alibi_slopes");
+  }
 }
 
 // 0 if the tensor has gaps. As in PyTorch, those are not compared: two slices may interleave.
@@ -73,12 +97,13 @@ AttentionProblem checked_attention(const thrud_attention_args& args) {
   AttentionProblem problem{};
   problem.cache = checked_cache(args.cache);
   problem.q = checked_tensor(args.q, "q");
-  require(problem.q.dim == problem.cache.head_dim, "q has head_dim ", problem.q.dim,
-          " but the cache has ", problem.cache.head_dim);
+  require(problem.q.dim == problem.cache.head.key_dim, "q has head_dim ", problem.q.dim,
+          " but the cache has ", problem.cache.head.key_dim);
   check_group(problem.q.heads, problem.cache.kv_heads);
   problem.group = problem.q.heads / problem.cache.kv_heads;
   add_requests(args, problem);
   add_options(args, problem);
+  add_rare_masks(args, problem);
   return problem;
 }
 
@@ -92,8 +117,8 @@ SlotProblem checked_new_tokens(const thrud_attention_args& args, const Attention
   const Tensor v = checked_tensor(args.v, "v");
   const bool shared_equally = problem.q_starts == nullptr && problem.requests > 0;
   const int tokens = shared_equally ? k.tokens : problem.q.tokens;
-  check_shape(k, "k", tokens, cache.kv_heads, cache.head_dim);
-  check_shape(v, "v", tokens, cache.kv_heads, cache.head_dim);
+  check_shape(k, "k", tokens, cache.kv_heads, cache.head.key_dim);
+  check_shape(v, "v", tokens, cache.kv_heads, cache.head.value_dim);
   require(!shared_equally || tokens % problem.requests == 0, "k has ", tokens, " tokens, which ",
           problem.requests, " requests cannot share equally; pass slots");
   const RequestEnds ends{.page_table = problem.page_table,
@@ -108,7 +133,7 @@ SlotProblem checked_new_tokens(const thrud_attention_args& args, const Attention
 
 void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& problem) {
   problem.out = checked_tensor(args.out, "out");
-  check_shape(problem.out, "out", problem.q.tokens, problem.q.heads, problem.q.dim);
+  check_shape(problem.out, "out", problem.q.tokens, problem.q.heads, problem.cache.head.value_dim);
   require(problem.q.tokens == 0 || problem.out.data != problem.q.data,
           "out must not be the same memory as q");
   require(!partly_overlap(problem.out, problem.q), "out must not overlap q");
@@ -118,7 +143,7 @@ void add_checked_outputs(const thrud_attention_args& args, AttentionProblem& pro
 AttentionShape checked_attention_shape(const thrud_attention_shape* shape) {
   const thrud_attention_shape given = read_struct(shape, "shape");
   const Format format = checked_format(given.format);
-  check_heads(format, given.kv_heads, given.head_dim);
+  const HeadShape head = checked_head(given.kv_heads, given.head_dim, given.v_head_dim);
   check_group(given.q_heads, given.kv_heads);
   check_requests(given.max_requests, "max_requests");
   require(given.max_tokens >= 0 && given.max_tokens < (1 << 30) / given.q_heads, "max_tokens is ",
@@ -126,7 +151,7 @@ AttentionShape checked_attention_shape(const thrud_attention_shape* shape) {
   return {format,
           given.q_heads,
           given.kv_heads,
-          given.head_dim,
+          head,
           given.max_requests,
           static_cast<int32_t>(given.max_tokens),
           given.batch_invariant != 0};

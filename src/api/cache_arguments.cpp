@@ -1,7 +1,4 @@
-#include <set>
-
 #include "api/arguments.h"
-#include "core/instances.h"
 
 namespace thrud::api {
 namespace {
@@ -46,23 +43,20 @@ CacheSide checked_side(const thrud_cache& cache, const SideNames& names, void* d
 }
 
 CacheSide checked_plain_side(const thrud_cache& cache, const SideNames& names, void* data,
-                             int64_t page_stride, int64_t head_stride, int64_t token_stride) {
-  const int row =
-      block_layout(checked_format(cache.format), cache.head_dim).key_bytes / kBlockTokens;
+                             int64_t page_stride, int64_t head_stride, int64_t token_stride,
+                             int row) {
   CacheSide side = checked_side(cache, names, data, page_stride, head_stride, row);
   side.token_stride = checked_stride(token_stride, cache.page_size, row, names.token_stride);
   side.block_stride = kBlockTokens * side.token_stride;
   return side;
 }
 
-// "64, 128 or 256".
-std::string alternatives(const std::vector<int>& numbers) {
-  std::string text;
-  for (size_t i = 0; i < numbers.size(); ++i) {
-    if (i > 0) text += i + 1 < numbers.size() ? ", " : " or ";
-    text += std::to_string(numbers[i]);
+int32_t checked_dim(int64_t dim, const char* name) {
+  if (dim < 0 || dim > kMaxHeadDim || !is_head_dim(static_cast<int>(dim))) {
+    fail(Fault::kUnsupported, name, " ", dim,
+         " is not supported (a multiple of 16 from 32 to 256, or 512)");
   }
-  return text;
+  return static_cast<int32_t>(dim);
 }
 
 }  // namespace
@@ -75,27 +69,11 @@ Format checked_format(thrud_format format) {
   return static_cast<Format>(format);
 }
 
-std::vector<int> head_dims(std::optional<Format> format) {
-  std::set<int> dims;
-  for (const Instance& instance : kInstances) {
-    if (format.value_or(instance.format) == instance.format) dims.insert(instance.head.key_dim);
-  }
-  return {dims.begin(), dims.end()};
-}
-
-void check_heads(std::optional<Format> format, int kv_heads, int head_dim, int v_head_dim) {
+HeadShape checked_head(int kv_heads, int head_dim, int64_t v_head_dim) {
   require(kv_heads > 0 && kv_heads <= kMaxHeads, "kv_heads is ", kv_heads, " but must be 1 to ",
           kMaxHeads);
-  const auto* found = std::ranges::find_if(kInstances, [&](const Instance& instance) {
-    return format.value_or(instance.format) == instance.format && instance.head.key_dim == head_dim;
-  });
-  if (found == std::end(kInstances)) {
-    fail(Fault::kUnsupported, "head_dim ", head_dim, " is not supported (",
-         alternatives(head_dims(format)), ")");
-  }
-  if (v_head_dim != 0 && v_head_dim != found->head.value_dim) {
-    fail(Fault::kUnsupported, "v_head_dim ", v_head_dim, " must equal head_dim ", head_dim);
-  }
+  return {checked_dim(head_dim, "head_dim"),
+          checked_dim(v_head_dim == 0 ? head_dim : v_head_dim, "v_head_dim")};
 }
 
 void check_group(int q_heads, int kv_heads) {
@@ -105,17 +83,18 @@ void check_group(int q_heads, int kv_heads) {
           kv_heads);
 }
 
-int64_t page_bytes(Format format, int page_size, int kv_heads, int head_dim) {
-  check_heads(format, kv_heads, head_dim);
+int64_t page_bytes(Format format, int page_size, int kv_heads, HeadShape head) {
   require(page_size > 0 && page_size <= kMaxPageSize && page_size % kBlockTokens == 0, "page_size ",
           page_size, " is not a multiple of 16 from 16 to ", kMaxPageSize);
-  return int64_t{page_size / kBlockTokens} * kv_heads * block_layout(format, head_dim).bytes();
+  return int64_t{page_size / kBlockTokens} * kv_heads *
+         block_layout(format, stored_shape(format, head)).bytes();
 }
 
 void bind_cache(thrud_cache* cache, void* data, int64_t page_stride) {
   thrud_cache bound = read_struct(cache, "cache");
   const Format format = checked_format(bound.format);
-  const int64_t page = page_bytes(format, bound.page_size, bound.kv_heads, bound.head_dim);
+  const HeadShape head = checked_head(bound.kv_heads, bound.head_dim, bound.v_head_dim);
+  const int64_t page = page_bytes(format, bound.page_size, bound.kv_heads, head);
   require(data != nullptr, "data is null");
   require(page_stride == 0 || page_stride >= page, "page_stride is ", page_stride,
           " bytes, but a page takes ", page);
@@ -125,8 +104,10 @@ void bind_cache(thrud_cache* cache, void* data, int64_t page_stride) {
   bound.k_head_stride = bound.v_head_stride = page / bound.kv_heads;
   if (!format_info(format).packed) {
     // For each head, a page's keys and then its values.
-    bound.v = static_cast<uint8_t*>(data) + bound.k_head_stride / 2;
-    bound.k_token_stride = bound.v_token_stride = bound.k_head_stride / 2 / bound.page_size;
+    const BlockLayout block = block_layout(format, head);
+    bound.k_token_stride = block.key_bytes / kBlockTokens;
+    bound.v_token_stride = block.value_bytes / kBlockTokens;
+    bound.v = static_cast<uint8_t*>(data) + bound.page_size * bound.k_token_stride;
   }
   const uint32_t size = bound.struct_size;
   bound.struct_size = sizeof bound;
@@ -139,28 +120,30 @@ Cache checked_cache(const thrud_cache* cache) {
   const thrud_cache given = read_struct(cache, "cache");
   Cache checked{};
   checked.format = checked_format(given.format);
-  const int64_t page = page_bytes(checked.format, given.page_size, given.kv_heads, given.head_dim);
+  checked.head = checked_head(given.kv_heads, given.head_dim, given.v_head_dim);
+  checked.stored = stored_shape(checked.format, checked.head);
+  const int64_t page = page_bytes(checked.format, given.page_size, given.kv_heads, checked.head);
   require(given.num_pages > 0, "cache.num_pages is ", given.num_pages, " but must be positive");
-  check_heads(checked.format, given.kv_heads, given.head_dim, given.v_head_dim);
   checked.num_pages = given.num_pages;
   checked.page_size = given.page_size;
   checked.page_blocks = given.page_size / kBlockTokens;
   checked.kv_heads = given.kv_heads;
-  checked.head_dim = given.head_dim;
 
   const FormatInfo info = format_info(checked.format);
+  const BlockLayout block = checked.block();
   if (info.packed) {
-    const BlockLayout block = block_layout(checked.format, given.head_dim);
     checked.keys = checked_side(given, kKeyNames, given.k, given.k_page_stride, given.k_head_stride,
                                 page / given.kv_heads);
     checked.keys.block_stride = block.bytes();
     checked.values = checked.keys;
     checked.values.data += block.values_at();
   } else {
-    checked.keys = checked_plain_side(given, kKeyNames, given.k, given.k_page_stride,
-                                      given.k_head_stride, given.k_token_stride);
-    checked.values = checked_plain_side(given, kValueNames, given.v, given.v_page_stride,
-                                        given.v_head_stride, given.v_token_stride);
+    checked.keys =
+        checked_plain_side(given, kKeyNames, given.k, given.k_page_stride, given.k_head_stride,
+                           given.k_token_stride, block.key_bytes / kBlockTokens);
+    checked.values =
+        checked_plain_side(given, kValueNames, given.v, given.v_page_stride, given.v_head_stride,
+                           given.v_token_stride, block.value_bytes / kBlockTokens);
   }
 
   require(checked.format == Format::kFp8 || (given.k_scale == nullptr && given.v_scale == nullptr),
@@ -170,11 +153,14 @@ Cache checked_cache(const thrud_cache* cache) {
   checked.keys.scale_stride = given.k_scale_per_head != 0 ? 1 : 0;
   checked.values.scale_stride = given.v_scale_per_head != 0 ? 1 : 0;
 
-  require(info.packed || (given.key_offset == nullptr && given.key_gain == nullptr),
-          "a calibration (key_offset, key_gain) is for a packed cache, and this one is ",
-          info.name);
+  require(
+      info.packed ||
+          (given.key_offset == nullptr && given.key_gain == nullptr && given.value_gain == nullptr),
+      "a calibration (key_offset, key_gain, value_gain) is for a packed cache, and this one is ",
+      info.name);
   checked.key_offset = checked_array(given.key_offset, false, "cache.key_offset");
   checked.key_gain = checked_array(given.key_gain, false, "cache.key_gain");
+  checked.value_gain = checked_array(given.value_gain, false, "cache.value_gain");
   return checked;
 }
 
@@ -182,8 +168,8 @@ SlotProblem checked_slot_problem(const Cache& cache, const thrud_tensor* k, cons
                                  const int64_t* slots) {
   const Tensor keys = checked_tensor(k, "k");
   const Tensor values = checked_tensor(v, "v");
-  check_shape(keys, "k", keys.tokens, cache.kv_heads, cache.head_dim);
-  check_shape(values, "v", keys.tokens, cache.kv_heads, cache.head_dim);
+  check_shape(keys, "k", keys.tokens, cache.kv_heads, cache.head.key_dim);
+  check_shape(values, "v", keys.tokens, cache.kv_heads, cache.head.value_dim);
   return {cache, keys, values, checked_array(slots, keys.tokens > 0, "slots"), {}};
 }
 

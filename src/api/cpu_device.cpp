@@ -44,7 +44,7 @@ class CpuDevice final : public Device {
 
   [[nodiscard]] std::string kernel_name(const AttentionShape& shape) const override {
     return std::string("cpu ") + std::string(kSetNames[static_cast<int>(options_.set)]) + ", " +
-           format_info(shape.format).name + " d" + std::to_string(shape.head_dim) + ", " +
+           format_info(shape.format).name + " " + head_name(shape.head) + ", " +
            std::to_string(options_.threads) + (options_.threads == 1 ? " thread" : " threads");
   }
 

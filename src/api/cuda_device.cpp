@@ -65,6 +65,7 @@ void check_input_type(const Cache& cache, const Tensor& tensor, const char* name
   }
   check_alignment(cache.key_offset, 16, "cache.key_offset");
   check_alignment(cache.key_gain, 16, "cache.key_gain");
+  check_alignment(cache.value_gain, 16, "cache.value_gain");
 }
 
 class CudaDevice final : public Device {
@@ -84,7 +85,7 @@ class CudaDevice final : public Device {
 
   void check_attention(const AttentionProblem& problem) const override {
     check_input_type(problem.cache, problem.q, "q");
-    cuda::check_built(problem.cache);
+    cuda::check_built(instance_for(problem.shape()));
   }
 
   [[nodiscard]] int64_t workspace_bytes(const AttentionShape& shape) const override {
@@ -97,8 +98,9 @@ class CudaDevice final : public Device {
     const bool switched_off = info_.code_capability >= kHopper && !queue_.dependent_launch;
     return "cuda sm_" + std::to_string(info_.code_capability) +
            (gpu_.wgmma && rows >= kNarrowestWgmmaTile ? " wgmma, " : " mma.sync, ") +
-           format_info(shape.format).name + " d" + std::to_string(shape.head_dim) + ", " +
-           std::to_string(rows) + "-row tiles" + (switched_off ? ", no dependent launch" : "");
+           format_info(shape.format).name + " " + head_name(shape.head) +
+           (is_lean(shape.head) ? ", " : ", general ") + std::to_string(rows) + "-row tiles" +
+           (switched_off ? ", no dependent launch" : "");
   }
 
   void attention(const AttentionProblem& problem, int max_q_len) const override {
@@ -108,6 +110,7 @@ class CudaDevice final : public Device {
       cuda::attend_tiles(problem, plan.tiles[index], workspace_, counters_, queue_);
     }
     if (plan.chunk_min_rows > 0) cuda::attend_chunks(problem, plan.chunk_min_rows, queue_);
+    if (problem.cache.value_gain != nullptr) cuda::apply_value_gain(problem, queue_);
   }
 
   void append(const SlotProblem& problem) const override { cuda::append(problem, queue_); }
@@ -120,6 +123,7 @@ class CudaDevice final : public Device {
       fail(Fault::kUnsupported, "k has dtype float32, but on CUDA it must be bf16 or fp16");
     }
     check_alignment(problem.cache.key_gain, 16, "cache.key_gain");
+    check_alignment(problem.cache.value_gain, 16, "cache.value_gain");
     cuda::expand(problem, queue_);
   }
 

@@ -24,8 +24,8 @@ ExpandProblem checked_expand(const thrud_expand_args* args) {
   const Cache cache = checked_cache(given.cache);
   const Tensor k = checked_rows(given.k, "k");
   const Tensor v = checked_rows(given.v, "v");
-  check_shape(k, "k", k.tokens, cache.kv_heads, cache.head_dim);
-  check_shape(v, "v", k.tokens, cache.kv_heads, cache.head_dim);
+  check_shape(k, "k", k.tokens, cache.kv_heads, cache.head.key_dim);
+  check_shape(v, "v", k.tokens, cache.kv_heads, cache.head.value_dim);
   require(v.dtype == k.dtype, "v has dtype ", dtype_name(v.dtype), " but k ", dtype_name(k.dtype));
   require(given.span_count >= 0 && given.span_count <= kMaxSpans, "span_count is ",
           given.span_count, " but must be 0 to ", kMaxSpans);

@@ -9,7 +9,6 @@
 #include "api/expand_arguments.h"
 #include "api/host_checks.h"
 #include "api/linear_arguments.h"
-#include "core/instances.h"
 #include "cpu/cpu.h"
 #include "plan/platform.h"
 #include "reference/attention.h"
@@ -65,10 +64,23 @@ void check_workspace(const thrud_context& context, int64_t needed) {
 
 thrud_calibration_sums checked_sums(const thrud_calibration_sums* sums) {
   const thrud_calibration_sums given = read_struct(sums, "sums");
-  check_heads(std::nullopt, given.kv_heads, given.head_dim);
+  checked_head(given.kv_heads, given.head_dim, 0);
   checked_array(given.sums, true, "sums.sums");
   require(given.key_count >= 0 && given.query_count >= 0, "sums has a negative count");
   return given;
+}
+
+void check_finite(const thrud_calibration_sums& sums, const char* samples) {
+  const int64_t count = int64_t{3} * sums.kv_heads * sums.head_dim;
+  require(std::all_of(sums.sums, sums.sums + count, [](double x) { return std::isfinite(x); }),
+          "the calibration samples hold NaN or infinity; ", samples, " must be finite");
+}
+
+int64_t checked_page_bytes(const thrud_layer& layer) {
+  const Format format = checked_format(layer.format);
+  const HeadShape head = checked_head(layer.kv_heads, layer.head_dim, layer.v_head_dim);
+  if (layer.q_heads != 0) check_group(layer.q_heads, layer.kv_heads);
+  return page_bytes(format, layer.page_size, layer.kv_heads, head);
 }
 
 }  // namespace
@@ -110,29 +122,35 @@ int32_t thrud_format_is_packed(thrud_format format) {
 }
 
 int32_t thrud_format_head_dim(thrud_format format, int32_t index) {
-  for (const Instance& instance : kInstances) {
-    if (static_cast<thrud_format>(instance.format) != format || index < 0) continue;
-    if (index-- == 0) return instance.head.key_dim;
+  if (!is_format(format) || index < 0) return 0;
+  for (int dim = 0; dim <= kMaxHeadDim; ++dim) {
+    if (is_head_dim(dim) && index-- == 0) return dim;
   }
   return 0;
 }
 
 thrud_status thrud_check_layer(const thrud_layer* layer) {
   return guarded([&] {
-    const thrud_layer given = read_struct(layer, "layer");
-    const Format format = checked_format(given.format);
-    check_heads(format, given.kv_heads, given.head_dim, given.v_head_dim);
-    if (given.q_heads != 0) check_group(given.q_heads, given.kv_heads);
-    if (given.page_size != 0) page_bytes(format, given.page_size, given.kv_heads, given.head_dim);
+    thrud_layer given = read_struct(layer, "layer");
+    if (given.page_size == 0) given.page_size = kBlockTokens;
+    checked_page_bytes(given);
+  });
+}
+
+thrud_status thrud_layer_page_bytes(const thrud_layer* layer, int64_t* bytes) {
+  return guarded([&] {
+    *checked_array(bytes, true, "bytes") = checked_page_bytes(read_struct(layer, "layer"));
   });
 }
 
 thrud_status thrud_page_bytes(thrud_format format, int32_t page_size, int32_t kv_heads,
                               int32_t head_dim, int64_t* bytes) {
-  return guarded([&] {
-    *checked_array(bytes, true, "bytes") =
-        page_bytes(checked_format(format), page_size, kv_heads, head_dim);
-  });
+  thrud_layer layer = THRUD_INIT(thrud_layer);
+  layer.format = format;
+  layer.page_size = page_size;
+  layer.kv_heads = kv_heads;
+  layer.head_dim = head_dim;
+  return thrud_layer_page_bytes(&layer, bytes);
 }
 
 thrud_status thrud_cache_bind(thrud_cache* cache, void* data, int64_t page_stride) {
@@ -228,10 +246,13 @@ thrud_status thrud_calibration_add(const thrud_context* context, thrud_calibrati
                                    const thrud_tensor* q, const thrud_tensor* k) {
   return guarded([&] {
     const thrud_calibration_sums given = checked_sums(sums);
-    const SumsProblem problem{checked_tensor(q, "q"), checked_tensor(k, "k"), given.sums};
+    SumsProblem problem{{}, checked_tensor(k, "k"), given.sums};
     check_shape(problem.k, "k", problem.k.tokens, given.kv_heads, given.head_dim);
-    check_shape(problem.q, "q", problem.q.tokens, problem.q.heads, given.head_dim);
-    check_group(problem.q.heads, given.kv_heads);
+    if (q != nullptr) {
+      problem.q = checked_tensor(q, "q");
+      check_shape(problem.q, "q", problem.q.tokens, problem.q.heads, given.head_dim);
+      check_group(problem.q.heads, given.kv_heads);
+    }
     open_device(context)->add_sums(problem);
     sums->key_count += problem.k.tokens;
     sums->query_count += int64_t{problem.q.tokens} * (problem.q.heads / given.kv_heads);
@@ -244,12 +265,20 @@ thrud_status thrud_calibration_fit(const thrud_calibration_sums* sums, float* of
     require(given.key_count >= 2 && given.query_count >= 1,
             "a calibration needs at least 2 tokens of k and 1 of q, but has ", given.key_count,
             " and ", given.query_count);
-    const int64_t count = int64_t{3} * given.kv_heads * given.head_dim;
-    require(std::all_of(given.sums, given.sums + count, [](double x) { return std::isfinite(x); }),
-            "the calibration samples hold NaN or infinity; q and k must be finite");
+    check_finite(given, "q and k");
     cpu::fit_calibration(given.sums, given.kv_heads, given.head_dim, given.key_count,
                          given.query_count, checked_array(offset, true, "offset"),
                          checked_array(gain, true, "gain"));
+  });
+}
+
+thrud_status thrud_calibration_fit_values(const thrud_calibration_sums* sums, float* gain) {
+  return guarded([&] {
+    const thrud_calibration_sums given = checked_sums(sums);
+    require(given.key_count >= 1, "a calibration needs at least 1 token of v, but has 0");
+    check_finite(given, "v");
+    cpu::fit_value_gain(given.sums, given.kv_heads, given.head_dim,
+                        checked_array(gain, true, "gain"));
   });
 }
 

@@ -34,14 +34,22 @@ struct TokenPlace {
 struct Cache {
   CacheSide keys;
   CacheSide values;
-  const float* key_offset;  // [kv_heads, head_dim]; either may be null.
+  const float* key_offset;  // [kv_heads, key_dim]; either may be null.
   const float* key_gain;
   Format format;
   int32_t num_pages;
   int32_t page_size;
   Divisor page_blocks;
   int32_t kv_heads;
-  int32_t head_dim;
+  HeadShape head;
+  HeadShape stored;         // Wider than `head` where a packed format fills rows with zeros.
+  const float* value_gain;  // [kv_heads, value_dim]; may be null.
+
+  [[nodiscard]] THRUD_SHARED const CacheSide& side(Part part) const {
+    return part == Part::kKey ? keys : values;
+  }
+
+  [[nodiscard]] THRUD_SHARED BlockLayout block() const { return block_layout(format, stored); }
 
   [[nodiscard]] THRUD_SHARED bool holds_page(int page) const {
     return static_cast<uint32_t>(page) < static_cast<uint32_t>(num_pages);

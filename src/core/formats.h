@@ -1,15 +1,13 @@
 // The one table of cache formats.
 #pragma once
 
-#include "core/portable.h"
+#include "core/head.h"
 
 namespace thrud {
 
 enum class Format : int32_t { kBf16, kFp16, kFp8, kFp6, kK6v4, kInt4 };
-enum class Part : int32_t { kKey, kValue };
 
 inline constexpr int kFormatCount = 6;
-inline constexpr int kMaxHeadDim = 256;
 
 // Pages are whole blocks. A block is what one warp copies and what a packed format interleaves.
 inline constexpr int kBlockTokens = 16;
@@ -76,10 +74,16 @@ struct BlockLayout {
   [[nodiscard]] THRUD_SHARED constexpr int bytes() const { return values_at() + value_bytes; }
 };
 
-THRUD_SHARED constexpr BlockLayout block_layout(Format format, int head_dim) {
+// The channels that a cache keeps for a model's head.
+constexpr HeadShape stored_shape(Format format, HeadShape head) {
+  return format_info(format).packed ? packed_shape(head) : head;
+}
+
+THRUD_SHARED constexpr BlockLayout block_layout(Format format, HeadShape stored) {
   const FormatInfo info = format_info(format);
-  return {kBlockTokens * head_dim * bits_of(info.keys) / 8, info.packed ? kBlockTokens * 4 : 0,
-          kBlockTokens * head_dim * bits_of(info.values) / 8};
+  return {kBlockTokens * stored.key_dim * bits_of(info.keys) / 8,
+          info.packed ? kBlockTokens * 4 : 0,
+          kBlockTokens * stored.value_dim * bits_of(info.values) / 8};
 }
 
 }  // namespace thrud

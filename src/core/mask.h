@@ -108,11 +108,37 @@ THRUD_SHARED Visible visible_to_node(const AttentionProblem& problem, const Requ
   return {greater(lesser(start + depth - problem.window + 1, start), 0), request.length, ~shown};
 }
 
+// What the row at `position` sees under the rare masks, before it is cut to the request's length.
+// Neither end falls as the position rises, whatever the spans hold.
+THRUD_SHARED Range rare_reach(const AttentionProblem& problem, const Request& request,
+                              int position) {
+  const RareMasks& rare = problem.rare;
+  Range range{position - problem.window + 1, position + (request.causal ? 1 : rare.window_ahead)};
+  if (rare.chunk < kMaxLength) {
+    const int chunk_start = position < 0 ? -rare.chunk : position / rare.chunk * rare.chunk;
+    range = {greater(range.begin, chunk_start), lesser(range.end, chunk_start + rare.chunk)};
+  }
+  const int32_t* span = rare.spans + int64_t{request.index} * rare.max_spans * 2;
+  THRUD_KEEP_LOOP
+  for (int i = 0; i < rare.max_spans; ++i, span += 2) {
+    const Range own{span[0], span[1]};
+    if (position < greater(own.begin, 0) || position >= own.end) continue;
+    range.end = greater(range.end, own.end);
+    if (!rare.spans_in_window) range.begin = lesser(range.begin, own.begin);
+  }
+  return range;
+}
+
 // The positions that tokens [first, last] of a request see between them: exactly, without a tree,
 // and at most, with one.
 THRUD_SHARED Range reach(const AttentionProblem& problem, const Request& request, int first,
                          int last) {
   const int start = request.step_start();
+  if (problem.rare.used) {
+    const Range earliest = rare_reach(problem, request, start + first);
+    const Range latest = first == last ? earliest : rare_reach(problem, request, start + last);
+    return {greater(earliest.begin, 0), clamped(latest.end, 0, request.length)};
+  }
   const bool tree = problem.tree_mask != nullptr;
   // A step longer than its sequence puts tokens before position 0. Those of a tree see nothing.
   const int tree_ahead = start + last < 0 ? 0 : kMaxLength;

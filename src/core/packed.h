@@ -9,6 +9,12 @@
 //                 bit 7 - j                       the e2m3 magnitude's lowest bit
 //
 // So two shifts and two masks turn a word of e2m3 into the fp16 number value x 2^-14.
+//
+// A row of 96 channels ends in a half group, whose j is under 4. It has chunk 0, and for e2m3 half
+// a chunk more: tokens t and t + 8 share row t, the first with the low byte of each word.
+//
+//   a token's byte u   bit 7 - j   the e2m3 sign
+//                      bit 3 - j   the e2m3 magnitude's lowest bit
 #pragma once
 
 #include <type_traits>
@@ -98,21 +104,40 @@ THRUD_SHARED constexpr uint32_t pair_bits(uint32_t code, int j) {
   return ((code & 32) << 10 | (code & 1) << 7) >> j;
 }
 
-// A code's value. `codes` is the start of a block's keys or values.
+THRUD_SHARED constexpr bool in_half_group(int dim, int channel) {
+  return channel >= dim / kGroupChannels * kGroupChannels;
+}
+
+// Where a token's byte 0 lies in a half group. Byte u is 2u further.
+THRUD_SHARED constexpr int half_group_byte_at(int token) {
+  return kChunkBytes + token % 8 * kChunkRowBytes + token / 8;
+}
+
+// Between a half group's byte and the word of chunk 2 that a whole group would have.
+THRUD_SHARED constexpr uint32_t pairs_from_byte(uint32_t byte) {
+  return (byte & 0xF0) << 8 | (byte & 0x0F) << 4;
+}
+THRUD_SHARED constexpr uint8_t byte_from_pairs(uint32_t pairs) {
+  return static_cast<uint8_t>((pairs >> 8 & 0xF0) | (pairs >> 4 & 0x0F));
+}
+
+// A code's value. `codes` is the start of a block's keys or values, which are `dim` wide.
 template <class Code>
-THRUD_SHARED float value_at(const uint8_t* codes, int token, int channel) {
+THRUD_SHARED float value_at(const uint8_t* codes, int dim, int token, int channel) {
   const int j = channel % kGroupChannels / 8;
-  const int offset =
-      channel / kGroupChannels * Code::kGroupBytes + token * kChunkRowBytes + channel % 8 * 2;
+  const int column = channel / kGroupChannels * Code::kGroupBytes + channel % 8 * 2;
   const auto word = [&](int chunk) {
-    const int at = offset + chunk * kChunkBytes;
+    const int at = column + token * kChunkRowBytes + chunk * kChunkBytes;
     return static_cast<uint32_t>(codes[at] | codes[at + 1] << 8);
   };
   const uint32_t nibble = word(j / 4) >> (4 * (j % 4)) & 15;
   if constexpr (std::is_same_v<Code, Int4>) {
     return decode_int4(nibble);
   } else {
-    const uint32_t pair = word(2) << j;
+    const uint32_t pairs = in_half_group(dim, channel)
+                               ? pairs_from_byte(codes[column + half_group_byte_at(token)])
+                               : word(2);
+    const uint32_t pair = pairs << j;
     return decode_e2m3((pair >> 10 & 32) | nibble << 1 | (pair >> 7 & 1));
   }
 }

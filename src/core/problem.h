@@ -16,10 +16,22 @@ struct AttentionShape {
   Format format;
   int32_t q_heads;
   int32_t kv_heads;
-  int32_t head_dim;
+  HeadShape head;
   int32_t requests;
   int32_t tokens;
   bool batch_invariant;
+  bool rare_masks = false;
+};
+
+// The masks and the bias that few models have. None goes with a tree.
+struct RareMasks {
+  const int32_t* spans;       // [requests, max_spans, 2].
+  const float* alibi_slopes;  // May be null.
+  int32_t max_spans;
+  int32_t window_ahead;  // Of non-causal rows. kMaxLength if there is none.
+  int32_t chunk;         // kMaxLength if there is none.
+  bool spans_in_window;
+  bool used;  // If not, they change nothing.
 };
 
 struct AttentionProblem {
@@ -43,10 +55,11 @@ struct AttentionProblem {
   float softcap;  // 0 if there is none.
   bool causal;
   bool batch_invariant;
+  RareMasks rare;
 
   [[nodiscard]] AttentionShape shape() const {
-    return {cache.format, q.heads,  cache.kv_heads, cache.head_dim,
-            requests,     q.tokens, batch_invariant};
+    return {cache.format, q.heads,  cache.kv_heads,  cache.head,
+            requests,     q.tokens, batch_invariant, rare.used};
   }
 };
 

@@ -52,7 +52,7 @@ WorkspaceLayout lay_out(const AttentionShape& shape, const Options& options) {
   const Schedule schedule = make_schedule(options);
   const int64_t rows = partial_rows(schedule, shape);
   const int64_t numerators = schedule.workers * kernels_for(options.set).scratch_bytes;
-  const int64_t denominators = numerators + rows * shape.head_dim * int64_t{sizeof(float)};
+  const int64_t denominators = numerators + rows * shape.head.value_dim * int64_t{sizeof(float)};
   return {numerators, denominators, denominators + rows * int64_t{sizeof(Denominator)}};
 }
 

@@ -1,6 +1,7 @@
 // The sums that a calibration is fitted from, and the fit.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "cpu/cpu.h"
 
@@ -54,6 +55,22 @@ void fit_head(const HeadSums<const double>& sums, int head_dim, double keys, dou
   }
 }
 
+// A row has one scale, so a few large channels coarsen all the others. In a head where they make up
+// most of a row, each channel over twice the typical size is brought down to about that size.
+void fit_value_head(const double* squares, int head_dim, float* gain) {
+  constexpr double kHarmfulMeanSquare = 8;  // Over the median channel's.
+  double sorted[kMaxHeadDim];
+  std::copy_n(squares, head_dim, sorted);
+  const double typical = median(sorted, head_dim);
+  const double mean = std::accumulate(squares, squares + head_dim, 0.0) / head_dim;
+  std::fill_n(gain, head_dim, 1.0F);
+  if (typical <= 0 || mean < kHarmfulMeanSquare * typical) return;
+  for (int c = 0; c < head_dim; ++c) {
+    const double octaves = std::log2(squares[c] / typical) / 2;
+    if (octaves > 1) gain[c] = static_cast<float>(std::exp2(std::min(std::round(octaves), 14.0)));
+  }
+}
+
 }  // namespace
 
 void add_sums(const SumsProblem& problem, const Options& options) {
@@ -87,6 +104,13 @@ void fit_calibration(const double* sums, int kv_heads, int head_dim, int64_t key
     const int64_t first = int64_t{head} * head_dim;
     fit_head({sums, kv_heads, head_dim, head}, head_dim, static_cast<double>(key_count),
              static_cast<double>(query_count), offset + first, gain + first);
+  }
+}
+
+void fit_value_gain(const double* sums, int kv_heads, int head_dim, float* gain) {
+  for (int head = 0; head < kv_heads; ++head) {
+    const HeadSums<const double> own(sums, kv_heads, head_dim, head);
+    fit_value_head(own.key_squares, head_dim, gain + int64_t{head} * head_dim);
   }
 }
 

@@ -37,4 +37,7 @@ void plain_read(const void* data, int64_t bytes, const Options& options);
 void fit_calibration(const double* sums, int kv_heads, int head_dim, int64_t key_count,
                      int64_t query_count, float* offset, float* gain);
 
+// The same array, of values in the place of keys. It is finite.
+void fit_value_gain(const double* sums, int kv_heads, int head_dim, float* gain);
+
 }  // namespace thrud::cpu

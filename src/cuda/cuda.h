@@ -41,14 +41,17 @@ struct Queue {
   bool dependent_launch;  // A kernel may start before its predecessor ends, and waits by itself.
 };
 
-// Throws if a partial build left out the kernels for this cache.
-void check_built(const Cache& cache);
+// Throws if a partial build left out these kernels.
+void check_built(const Instance& instance);
 
 void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* workspace,
                   int32_t* counters, const Queue& queue);
 
 // Serves the requests with at least min_rows rows for each KV head. Hopper only, and no trees.
 void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue);
+
+// Multiplies attention's finished output by the cache's value_gain.
+void apply_value_gain(const AttentionProblem& problem, const Queue& queue);
 
 void append(const SlotProblem& problem, const Queue& queue);
 void read(const SlotProblem& problem, const Queue& queue);

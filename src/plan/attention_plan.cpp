@@ -24,9 +24,9 @@ platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, in
   const int widest = has_wide_kernels(gpu) ? INT_MAX : kWidestMmaSyncTile;
   // Tiles give the same bits only if they have the same back end.
   const int narrowest = shape.batch_invariant && gpu.wgmma ? kNarrowestWgmmaTile : 0;
-  if (rows > widest || rows < narrowest) return {0, 0};
-  return platform::occupancy(gpu.platform, {shape.format, shape.head_dim, rows},
-                             shape.batch_invariant);
+  const TileShape tile{instance_for(shape), rows};
+  if (rows > widest || rows < narrowest || !tile.is_compiled()) return {0, 0};
+  return platform::occupancy(gpu.platform, tile, shape.batch_invariant);
 }
 
 int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
@@ -42,7 +42,7 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
   if (best == 0) {
     fail(Fault::kUnsupported, "this GPU has too little shared memory (",
          gpu.platform.shared_per_block, " bytes a block) for ", format_info(shape.format).name,
-         " at head_dim ", shape.head_dim);
+         " at ", head_name(shape.head));
   }
   return best;
 }
@@ -50,7 +50,8 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
 TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
   const platform::Tuning& tuning = gpu.platform.tuning;
-  const int spread = gpu.sm_count * (shape.head_dim < kWideHeadDim ? 2 : 1);
+  const TileShape tile_shape{instance_for(shape), tile};
+  const int spread = gpu.sm_count * (tile_shape.instance.output_dim() < kWideHeadDim ? 2 : 1);
   const Schedule schedule{
       .workers = gpu.sm_count * occupancy.warpgroups,
       .row_tile = tile,
@@ -60,7 +61,6 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
       .largest_team = occupancy.warpgroups,
       .max_pieces = std::max(kInvariantPiecesPerSm * spread / shape.kv_heads, 1),
       .max_partial_rows = kInvariantRowsPerSm * spread};
-  const TileShape tile_shape{shape.format, shape.head_dim, tile};
   return {.schedule = schedule,
           .stages = occupancy.stages,
           .warpgroup_bytes = tile_shape.bytes(occupancy.stages),
@@ -98,7 +98,7 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
   const int chunk_rows =
       std::max(gpu.platform.tuning.chunk_rows_per_sm * gpu.sm_count / shape.kv_heads, kChunkRows);
   const int most_tokens = shape.batch_invariant && !equal_requests ? shape.tokens : guess.longest;
-  if (has_wide_kernels(gpu) && !has_tree && shape.requests > 0 &&
+  if (has_wide_kernels(gpu) && !instance_for(shape).general() && !has_tree && shape.requests > 0 &&
       most_tokens * group >= chunk_rows) {
     plan.chunk_min_rows = chunk_rows;
     if (equal_requests) return plan;
@@ -123,6 +123,8 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
   return plan;
 }
 
+// A general instance has no tile or warpgroup that the lean one of its shape lacks, so the size
+// does not depend on the masks.
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
   int64_t bytes = 0;
   for (const int tile : kRowTiles) {

@@ -61,7 +61,7 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm) {
 
 Occupancy occupancy(const Platform& platform, const TileShape& tile, bool batch_invariant) {
   const Tuning& tuning = platform.tuning;
-  const int tile_bytes = kTileBlocks * block_layout(tile.format, tile.head_dim).bytes();
+  const int tile_bytes = kTileBlocks * tile.block().bytes();
   const int rows = tile.rows + tuning.overhead_rows;
   const bool two_will_do = tile_bytes >= tuning.bytes_for_two * rows;
   const int fitting = platform.shared_per_block / tile.bytes(kMinStages);

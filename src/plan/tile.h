@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/schedule.h"
+#include "plan/instances.h"
 
 namespace thrud {
 
@@ -20,29 +21,38 @@ inline constexpr int kWidestMmaSyncTile = 48;
 inline constexpr int kQueryPadding = 16;  // Bytes after each 8 channels of all the rows.
 
 struct TileShape {
-  Format format;
-  int head_dim;
+  Instance instance;
   int rows;
 
-  // A stage holds a tile's keys or its values, so that two fit in 99 KB at any width.
+  [[nodiscard]] THRUD_SHARED constexpr bool is_compiled() const {
+    return !instance.general() || rows == 8 || rows == 16 || rows == 32;
+  }
+
+  [[nodiscard]] THRUD_SHARED constexpr BlockLayout block() const {
+    return block_layout(instance.format, instance.head);
+  }
+
+  // A stage holds a tile's keys or its values, so that two fit in 99 KB up to a width of 256.
   [[nodiscard]] THRUD_SHARED constexpr int block_pitch() const {
-    const BlockLayout block = block_layout(format, head_dim);
-    return ceil_div(greater(block.values_at(), block.value_bytes), 128) * 128;
+    return ceil_div(greater(block().values_at(), block().value_bytes), 128) * 128;
   }
   [[nodiscard]] THRUD_SHARED constexpr int stage_bytes() const {
     return kTileBlocks * block_pitch();
   }
   [[nodiscard]] THRUD_SHARED constexpr int query_bytes() const {
-    return head_dim / 8 * (rows * 16 + kQueryPadding);
+    return ceil_div(instance.head.key_dim / 8 * (rows * 16 + kQueryPadding), 128) * 128;
   }
   [[nodiscard]] THRUD_SHARED constexpr int weight_bytes() const { return rows * kTileTokens * 2; }
 
   // Finished rows pass through the same memory as floats, padded against bank conflicts.
-  [[nodiscard]] THRUD_SHARED constexpr int output_pitch() const { return head_dim + 4; }
+  [[nodiscard]] THRUD_SHARED constexpr int output_pitch() const {
+    return instance.output_dim() + 4;
+  }
 
   // A warpgroup's memory holds its tables, q, and then the weights and stages or the output.
   [[nodiscard]] THRUD_SHARED constexpr int table_bytes() const {
-    return ceil_div(84 * rows + 640, 128) * 128;
+    const int bias_bytes = instance.general() ? 8 : 0;
+    return ceil_div((84 + bias_bytes) * rows + 640, 128) * 128;
   }
   [[nodiscard]] THRUD_SHARED constexpr int bytes(int stages) const {
     return table_bytes() + query_bytes() +
@@ -51,8 +61,9 @@ struct TileShape {
 
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
-    const int outputs = rows * head_dim / kWarpgroupThreads;
-    if (outputs + rows <= (format_info(format).sixteen_bit() ? 40 : 64)) return kMostWarpgroups;
+    const int outputs = rows * instance.output_dim() / kWarpgroupThreads;
+    if (outputs + rows <= (format_info(instance.format).sixteen_bit() ? 40 : 64))
+      return kMostWarpgroups;
     return outputs <= 48 ? 3 : 2;
   }
 };
@@ -65,8 +76,8 @@ struct alignas(16) MergeJob {
 
 inline constexpr int kMergeUnitChannels = 16;
 
-THRUD_SHARED MergeJob merge_job(const Piece& item, int head_dim, int share, int shares) {
-  const int units = item.rows * (head_dim / kMergeUnitChannels);
+THRUD_SHARED MergeJob merge_job(const Piece& item, int output_dim, int share, int shares) {
+  const int units = item.rows * (output_dim / kMergeUnitChannels);
   const auto each = static_cast<int>(ceil_div<uint32_t>(units, shares));
   return {item, {share * each, lesser((share + 1) * each, units)}};
 }

@@ -1,6 +1,6 @@
 // The layout of CUDA attention's workspace:
 //
-//   | a merge job for each worker | partial outputs, [rows, head_dim] floats | their denominators |
+//   | a merge job for each worker | partial outputs, [rows, channels] floats | their denominators |
 #pragma once
 
 #include "plan/tile.h"
@@ -22,7 +22,8 @@ inline WorkspaceLayout workspace_layout(const Schedule& schedule, const Attentio
   const int64_t rows = partial_rows(schedule, shape);
   const int64_t jobs = schedule.workers * int64_t{sizeof(MergeJob)};
   const int64_t outputs = ceil_div(jobs, kAlignment) * kAlignment;
-  const int64_t denominators = outputs + rows * shape.head_dim * int64_t{sizeof(float)};
+  const int64_t denominators =
+      outputs + rows * instance_for(shape).output_dim() * int64_t{sizeof(float)};
   return {rows, outputs, denominators, denominators + rows * kDenominatorBytes};
 }
 

@@ -27,7 +27,9 @@ class Step {
         window_(problem.window),
         causal_(problem.causal_flags == nullptr ? problem.causal
                                                 : problem.causal_flags[request] != 0),
-        tree_(problem.tree_mask == nullptr ? nullptr : problem.tree_mask + first_row_) {}
+        tree_(problem.tree_mask == nullptr ? nullptr : problem.tree_mask + first_row_),
+        rare_(problem.rare),
+        spans_(rare_.spans + int64_t{request} * rare_.max_spans * 2, size_t{2} * rare_.max_spans) {}
 
   [[nodiscard]] int first_row() const { return first_row_; }
   [[nodiscard]] int tokens() const { return tokens_; }
@@ -37,9 +39,17 @@ class Step {
     const int own = start() + token;
     if (own < 0 && tree_ != nullptr) return false;
     const int behind = place(own) - place(position);
-    if (behind >= window_ || (!causal_ && -behind >= window_)) return false;
+    const bool chunk_apart =
+        rare_.chunk < kMaxLength && (own < 0 || own / rare_.chunk != position / rare_.chunk);
+    const bool too_early = behind >= window_ || (behind > 0 && chunk_apart);
+    if (share_a_span(own, position)) return !(rare_.spans_in_window && too_early);
+    if (too_early || chunk_apart || (!causal_ && -behind >= rare_.window_ahead)) return false;
     if (tree_ != nullptr) return position < start() || shows(token, position - start());
     return !causal_ || position <= own;
+  }
+
+  [[nodiscard]] int distance(int token, int position) const {
+    return std::abs(start() + token - position);
   }
 
   [[nodiscard]] bool any_token_sees(int position) const {
@@ -53,6 +63,15 @@ class Step {
   [[nodiscard]] int start() const { return length_ - tokens_; }
 
   [[nodiscard]] bool shows(int token, int other) const { return (tree_[token] >> other & 1) != 0; }
+
+  [[nodiscard]] bool share_a_span(int own, int position) const {
+    for (size_t i = 0; own >= 0 && i < spans_.size(); i += 2) {
+      if (spans_[i] <= std::min(own, position) && std::max(own, position) < spans_[i + 1]) {
+        return true;
+      }
+    }
+    return false;
+  }
 
   // Where a position counts as being for the window: a tree's node sits at its depth.
   [[nodiscard]] int place(int position) const {
@@ -68,13 +87,15 @@ class Step {
   int window_;
   bool causal_;
   const int64_t* tree_;
+  RareMasks rare_;
+  std::span<const int32_t> spans_;
 };
 
 // A request's keys or values for one KV head. Pages that no token sees are not read.
 class Rows {
  public:
   Rows(const AttentionProblem& problem, const Step& step, int request, int head, Part part)
-      : dim_(problem.cache.head_dim), numbers_(dim_ * step.length(), NAN) {
+      : dim_(problem.cache.stored.dim(part)), numbers_(dim_ * step.length(), NAN) {
     const Cache& cache = problem.cache;
     const int32_t* pages = problem.page_table + request * problem.page_table_stride;
 #pragma omp parallel for if (step.length() >= 1024)
@@ -112,12 +133,16 @@ double attend(const AttentionProblem& problem, const Step& step, const Rows& key
   const uint8_t* q_row = problem.q.row(step.first_row() + token, q_head);
   for (int c = 0; c < problem.q.dim; ++c) query[c] = load_element(q_row, problem.q.dtype, c);
 
+  const float* slopes = problem.rare.alibi_slopes;
+  const double slope = slopes == nullptr ? 0 : slopes[q_head];
+
   // Weights are relative to the largest logit so far. The sink comes first, and has no value.
   double largest = sink_of(problem, q_head);
   double denominator = 1;
   for (int position = 0; position < step.length(); ++position) {
     if (!step.sees(token, position)) continue;
-    const double logit = logit_of(problem, query, keys.at(position));
+    const double logit =
+        logit_of(problem, query, keys.at(position)) - slope * step.distance(token, position);
     if (logit > largest) {
       const double shrink = std::exp(largest - logit);
       for (double& x : out) x *= shrink;
@@ -137,7 +162,7 @@ double attend(const AttentionProblem& problem, const Step& step, const Rows& key
 
 void attention(const AttentionProblem& problem, double* out, double* lse) {
   const int64_t q_heads = problem.q.heads;
-  const int64_t dim = problem.q.dim;
+  const int64_t dim = problem.cache.head.value_dim;
 
   // Rows that no request owns keep these.
   std::fill_n(out, problem.q.tokens * q_heads * dim, 0.0);

@@ -94,7 +94,7 @@ uint16_t write_codes(const Row& row, uint8_t* codes) {
 }
 
 inline void transform_key(const Cache& cache, int head, Row& key) {
-  const int64_t first = int64_t{head} * cache.head_dim;
+  const int64_t first = int64_t{head} * cache.head.key_dim;
   for (int c = 0; c < key.size; c += kLanes) {
     Floats x = key.vector(c);
     if (cache.key_offset != nullptr) x -= load<Floats>(cache.key_offset + first + c);
@@ -140,7 +140,7 @@ inline void append_row(const SlotProblem& problem, int token, int head) {
   const uint16_t scales[] = {write_row(key, info.keys, cache.keys, at, head),
                              write_row(value, info.values, cache.values, at, head)};
   if (!info.packed) return;
-  const int scales_at = block_layout(cache.format, cache.head_dim).key_bytes;
+  const int scales_at = cache.block().key_bytes;
   memcpy(cache.keys.block(at.page, head, at.block) + scales_at + at.token * sizeof scales, scales,
          sizeof scales);
 }

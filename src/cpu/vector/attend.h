@@ -19,7 +19,7 @@ class alignas(kCacheLineBytes) PieceAttention {
         piece_(piece),
         codec_(problem.cache),
         rows_(piece.rows),
-        groups_(problem.cache.head_dim / kPanelSize) {}
+        groups_(problem.cache.head.key_dim / kPanelSize) {}
 
   void run(const Partials& partials) {
     for (int row = 0; row < rows_; ++row) start_row(row);
@@ -100,7 +100,7 @@ class alignas(kCacheLineBytes) PieceAttention {
   // q' = R (q * gain). Returns q.offset, which the stored keys lack.
   float transform_query(Row& query) const {
     const Cache& cache = problem_.cache;
-    const int64_t first = int64_t{piece_.head} * cache.head_dim;
+    const int64_t first = int64_t{piece_.head} * cache.head.key_dim;
     Floats shift{};
     for (int c = 0; c < query.size; c += kLanes) {
       const Floats x = query.vector(c);
@@ -128,7 +128,7 @@ class alignas(kCacheLineBytes) PieceAttention {
   }
 
   void finish_row(int row, const Partials& partials) {
-    Row numerator(problem_.cache.head_dim);
+    Row numerator(problem_.cache.head.key_dim);
     for (int group = 0; group < groups_; ++group) {
       float columns[kPanelSize];
       store(columns, numerators_[group][row]);

@@ -39,7 +39,7 @@ void unpack_codes(const uint8_t* codes, float scale, Row& row) {
 
 inline void load_packed(const Cache& cache, Part part, TokenPlace at, int head, Row& row) {
   const FormatInfo info = format_info(cache.format);
-  const BlockLayout layout = block_layout(cache.format, cache.head_dim);
+  const BlockLayout layout = cache.block();
   const bool key = part == Part::kKey;
   const uint8_t* block = cache.keys.block(at.page, head, at.block);
   const uint8_t* codes =
@@ -61,7 +61,7 @@ inline void load_packed(const Cache& cache, Part part, TokenPlace at, int head, 
 
 inline void expand_row(const ExpandProblem& problem, const RowSource& source, int token, int head) {
   for (const Part part : {Part::kKey, Part::kValue}) {
-    Row row(problem.cache.head_dim);
+    Row row(problem.cache.head.key_dim);
     if (!source.cached) {
       for (int c = 0; c < row.size; c += kLanes) store(row.at + c, splat(source.filler));
     } else if (format_info(problem.cache.format).packed) {

@@ -28,11 +28,11 @@ class Lookahead {
 class LineList {
  public:
   static constexpr int kCapacity =
-      kTileBlocks * block_layout(Format::kBf16, kMaxHeadDim).bytes() / kCacheLineBytes;
+      kTileBlocks * block_layout(Format::kBf16, kHead512).bytes() / kCacheLineBytes;
 
   // `count` is how many lines the loops will ask for, which may be more than the tile has.
   Lookahead list(const Cache& cache, const Tile& tile, int count) {
-    const BlockLayout layout = block_layout(cache.format, cache.head_dim);
+    const BlockLayout layout = cache.block();
     const uint8_t** end = lines_;
     for (int block = 0; block < kTileBlocks; ++block) {
       if (format_info(cache.format).packed) {

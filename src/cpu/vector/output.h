@@ -49,7 +49,7 @@ inline void merge_pieces(const AttentionProblem& problem, const Piece& first,
       total.top = greater(total.top, partials.denominators[first.partial_row(piece) + row].top);
     }
     total.sum = 0;
-    Row numerator(problem.cache.head_dim);
+    Row numerator(problem.cache.head.key_dim);
     memset(numerator.at, 0, sizeof numerator.at);
     for (int piece = 0; piece < first.count; ++piece) {
       const int64_t index = first.partial_row(piece) + row;

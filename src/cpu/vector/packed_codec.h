@@ -15,8 +15,7 @@ class PackedCodec {
   static constexpr float kCellValue = 1.0F / 8;
   static constexpr int kUnpackLines = 32;
 
-  explicit PackedCodec(const Cache& cache)
-      : scales_at_(block_layout(kFormat, cache.head_dim).key_bytes) {}
+  explicit PackedCodec(const Cache& cache) : scales_at_(cache.block().key_bytes) {}
 
   // Where a channel lies in the product with V.
   static int column_of(int channel) { return channel; }

@@ -129,7 +129,7 @@ void expect_own_bits(uint32_t codes, float (*decode)(uint32_t)) {
         words[packed::kChunkBytes + word] = packed::pair_bits(code, j);
       const auto* bytes = reinterpret_cast<const uint8_t*>(words.data());
       for (int other = 0; other < packed::kGroupChannels; ++other) {
-        ASSERT_EQ(packed::value_at<Code>(bytes, kToken, other),
+        ASSERT_EQ(packed::value_at<Code>(bytes, packed::kGroupChannels, kToken, other),
                   decode(other == channel ? code : 0));
       }
     }

@@ -4,7 +4,6 @@
 
 #include <climits>
 
-#include "core/instances.h"
 #include "plan/attention_plan.h"
 #include "plan/workspace.h"
 #include "support/random.h"
@@ -16,11 +15,31 @@ Gpu gpu_of(const platform::Platform& platform, int sm_count) {
   return {platform, sm_count, platform.backend == platform::Backend::kWgmma};
 }
 
+// The one refusal: a tile of 16-bit keys and one of values take 128 KB at d512.
+bool is_too_wide(const platform::Platform& platform, const Instance& instance) {
+  return instance.head == kHead512 && format_info(instance.format).sixteen_bit() &&
+         platform.shared_per_block < 128 << 10;
+}
+
+std::vector<Instance> every_instance() {
+  std::vector<Instance> instances;
+  for (int id = 0; id < kFormatCount; ++id) {
+    const auto format = static_cast<Format>(id);
+    for (const Kind kind : {Kind::kLean, Kind::kGeneral}) {
+      for (const HeadShape head : shapes_of(format, kind))
+        instances.push_back({format, head, kind});
+    }
+  }
+  return instances;
+}
+
 void check_fit(const platform::Platform& platform, const TileShape& tile) {
-  SCOPED_TRACE(testing::Message() << platform.name << ' ' << format_info(tile.format).name << " d"
-                                  << tile.head_dim << ", " << tile.rows << " rows");
+  SCOPED_TRACE(testing::Message() << platform.name << ' ' << format_info(tile.instance.format).name
+                                  << ' ' << head_name(tile.instance.head) << ", " << tile.rows
+                                  << " rows");
   const auto [warpgroups, stages] = platform::occupancy(platform, tile);
-  ASSERT_TRUE(warpgroups > 0 || tile.rows > kRowTiles[0]) << "no tile fits";
+  ASSERT_TRUE(warpgroups > 0 || tile.rows > kRowTiles[0] || is_too_wide(platform, tile.instance))
+      << "no tile fits";
   if (warpgroups == 0) return;
   const int bytes = platform::shared_bytes(platform, tile, {warpgroups, stages});
   EXPECT_GE(bytes, warpgroups * tile.bytes(stages));
@@ -33,15 +52,16 @@ void check_fit(const platform::Platform& platform, const TileShape& tile) {
 
 TEST(Platform, TilesFitInSharedMemory) {
   for (const platform::Platform& platform : platform::known()) {
-    for (const auto& [format, head] : kInstances) {
-      for (const int rows : kRowTiles) check_fit(platform, {format, head.key_dim, rows});
+    for (const Instance& instance : every_instance()) {
+      for (const int rows : kRowTiles) check_fit(platform, {instance, rows});
     }
   }
 }
 
 TEST(Platform, BoardsTakeMoreWarpgroupsThanLargeGpusWithTheSameMemory) {
   const auto warpgroups = [](const char* name) {
-    return platform::occupancy(*platform::find(name), {Format::kFp6, 256, 8}).warpgroups;
+    return platform::occupancy(*platform::find(name), {{Format::kFp6, kHead256, Kind::kLean}, 8})
+        .warpgroups;
   };
   EXPECT_GT(warpgroups("orin"), warpgroups("a100"));
   EXPECT_GT(warpgroups("thor"), warpgroups("b200"));
@@ -65,7 +85,7 @@ TEST(Platform, IsFoundByNameOrCapabilityAndOtherwiseDerived) {
   EXPECT_EQ(platform::find("abacus"), nullptr);
   const platform::Platform unlisted = platform::for_device(990, 80 << 10, 81 << 10);
   EXPECT_EQ(unlisted.shared_per_block, 80 << 10);
-  check_fit(unlisted, {Format::kBf16, 256, 8});
+  check_fit(unlisted, {{Format::kBf16, kHead256, Kind::kLean}, 8});
 }
 
 int launches_that_take(const Plan& plan, int rows) {
@@ -84,11 +104,15 @@ void check_workspace(const Gpu& gpu, const AttentionShape& shape, const Schedule
   ASSERT_LE(schedule.workers, THRUD_COUNTER_COUNT);
   ASSERT_GE(layout.outputs_at, schedule.workers * int64_t{sizeof(MergeJob)});
   ASSERT_EQ(layout.outputs_at % 16, 0);
-  ASSERT_GE(layout.denominators_at, layout.outputs_at + rows * shape.head_dim * 4);
-  ASSERT_GE(workspace_bytes(gpu, shape), layout.denominators_at + rows * 8);
+  ASSERT_GE(layout.denominators_at,
+            layout.outputs_at + rows * instance_for(shape).output_dim() * 4);
+  AttentionShape declared = shape;  // A caller does not declare its masks.
+  declared.rare_masks = false;
+  ASSERT_GE(workspace_bytes(gpu, declared), layout.denominators_at + rows * 8);
 }
 
 TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
+  const std::vector<Instance> instances = every_instance();
   for (int draw = 0; draw < 5000; ++draw) {
     SCOPED_TRACE("draw " + std::to_string(draw));
     thrud_test::Random random(draw);
@@ -99,9 +123,11 @@ TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
     const int requests = random.size_up_to(512);
     const bool equal = random.one_in(2);
     const int tokens = equal ? requests * random.size_up_to(300) : random.size_up_to(9000);
-    const auto& [format, head] = kInstances[random.between(0, std::size(kInstances) - 1)];
-    const AttentionShape shape{format,   kv_heads * group, kv_heads,        head.key_dim,
-                               requests, tokens,           random.one_in(3)};
+    const Instance instance = instances[random.between(0, static_cast<int>(instances.size()) - 1)];
+    if (is_too_wide(gpu.platform, instance)) continue;
+    const AttentionShape shape{instance.format,  kv_heads * group,  kv_heads,
+                               instance.head,    requests,          tokens,
+                               random.one_in(3), instance.general()};
     const Plan plan =
         plan_attention(gpu, shape, equal, random.pick({0, random.size_up_to(tokens), INT_MAX}));
     for (int probe = 0; probe < 20; ++probe) {
@@ -117,7 +143,7 @@ TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
 TEST(Plan, WorkspaceOfAFullBatchIsAtMost64MiB) {
   for (const platform::Platform& platform : platform::known()) {
     for (int format = 0; format < kFormatCount; ++format) {
-      const AttentionShape shape{static_cast<Format>(format), 24, 4, 256, 256, 256 * 8, false};
+      const AttentionShape shape{static_cast<Format>(format), 24, 4, kHead256, 256, 256 * 8, false};
       EXPECT_LE(workspace_bytes(gpu_of(platform, 192), shape), 64 << 20) << platform.name;
     }
   }

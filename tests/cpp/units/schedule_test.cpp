@@ -23,7 +23,7 @@ struct Batch {
   explicit Batch(Random& random);
 
   [[nodiscard]] AttentionShape shape() const {
-    return {Format::kFp6,     problem.q.heads,  problem.cache.kv_heads, 128,
+    return {Format::kFp6,     problem.q.heads,  problem.cache.kv_heads, kHead128,
             problem.requests, problem.q.tokens, problem.batch_invariant};
   }
 

@@ -1,0 +1,60 @@
+// The one list of compiled CUDA kernels. The planner, the launches and src/cuda/CMakeLists.txt all
+// read it.
+//
+// A lean instance serves its own head shape, without the rare masks. A general one also has those,
+// and serves narrower heads by filling them with zeros. To keep the build short it has fewer row
+// tiles, and no chunk kernel.
+#pragma once
+
+#include <algorithm>
+#include <iterator>
+#include <span>
+
+#include "core/problem.h"
+
+namespace thrud {
+
+enum class Kind : int32_t { kLean, kGeneral };
+
+struct Instance {
+  Format format;
+  HeadShape head;
+  Kind kind;
+
+  [[nodiscard]] THRUD_SHARED constexpr bool general() const { return kind == Kind::kGeneral; }
+
+  // The channels of a result. Four warps share them in whole fragments, so 96 takes as much as 128.
+  [[nodiscard]] THRUD_SHARED constexpr int output_dim() const {
+    return head.value_dim % 3 == 0 ? head.value_dim / 3 * 4 : head.value_dim;
+  }
+
+  constexpr bool operator==(const Instance&) const = default;
+};
+
+inline constexpr HeadShape kLeanShapes[] = {kHead64, kHead128, kHead256};
+
+// Those of general instances for plain formats. Packed formats have one for each of kPackedShapes.
+inline constexpr HeadShape kPlainShapes[] = {kHead64, kHead128, kHead256, kHead512};
+
+constexpr std::span<const HeadShape> shapes_of(Format format, Kind kind) {
+  if (kind == Kind::kLean) return kLeanShapes;
+  if (format_info(format).packed) return kPackedShapes;
+  return kPlainShapes;
+}
+
+constexpr bool is_lean(HeadShape head) {
+  return std::ranges::find(kLeanShapes, head) != std::end(kLeanShapes);
+}
+
+// The instance that serves a head. It is lean if it can be, unless `general` is set.
+constexpr Instance instance_for(Format format, HeadShape head, bool general) {
+  const Kind kind = general || !is_lean(head) ? Kind::kGeneral : Kind::kLean;
+  const auto holds = [&](const HeadShape& shape) { return shape.holds(head); };
+  return {format, *std::ranges::find_if(shapes_of(format, kind), holds), kind};
+}
+
+constexpr Instance instance_for(const AttentionShape& shape) {
+  return instance_for(shape.format, shape.head, shape.rare_masks);
+}
+
+}  // namespace thrud
