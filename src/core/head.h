@@ -32,8 +32,9 @@ constexpr bool is_head_dim(int dim) {
 
 // "d128", or "d192/128".
 inline std::string head_name(HeadShape head) {
-  const std::string values = "/" + std::to_string(head.value_dim);
-  return "d" + std::to_string(head.key_dim) + (head.value_dim == head.key_dim ? "" : values);
+  std::string name = 'd' + std::to_string(head.key_dim);
+  if (head.value_dim != head.key_dim) name += '/' + std::to_string(head.value_dim);
+  return name;
 }
 
 inline constexpr HeadShape kHead64{64, 64};
