@@ -51,7 +51,7 @@ struct Denominator {
 
 // What the pieces of a split item leave to be merged.
 struct Partials {
-  float* numerators;  // [rows, head_dim].
+  float* numerators;  // [rows, value_dim].
   Denominator* denominators;
 };
 

@@ -65,14 +65,30 @@ RowScale choose_scale(const Row& row, Row& shares) {
   return {best.scale(largest, sum_of_lanes(squared_shares)), Code::peak(chosen)};
 }
 
-// `codes` is the token's row in the first chunk. Returns the scale.
+// Writes a token's words of a half group, given those that a whole group would have.
 template <class Code>
-uint16_t write_codes(const Row& row, uint8_t* codes) {
+void write_half_group(const uint16_t (&words)[Code::kChunks][8], int token, uint8_t* group) {
+  memcpy(group + int64_t{token} * packed::kChunkRowBytes, words[0], packed::kChunkRowBytes);
+  if constexpr (Code::kChunks == 3) {
+    for (int u = 0; u < 8; ++u) {
+      group[packed::half_group_byte_at(token) + 2 * u] = packed::byte_from_pairs(words[2][u]);
+    }
+  }
+}
+
+// `group` is the start of a block's keys or values. Returns the scale.
+template <class Code>
+uint16_t write_codes(const Row& row, int token, uint8_t* group) {
   Row shares(row.size);
   const RowScale scale = choose_scale<Code>(row, shares);
   for (int first = 0; first < row.size; first += packed::kGroupChannels) {
     uint32_t code[packed::kGroupChannels];
+    THRUD_UNROLL
     for (int c = 0; c < packed::kGroupChannels; c += kLanes) {
+      if (first + c >= row.size) {
+        store(code + c, Words{});
+        continue;
+      }
       const auto negative = as<Words>(as<Ints>(row.vector(first + c)) >> 31);
       store(code + c, round_lanes(Code{}, shares.vector(first + c), scale.peak).codes ^
                           (negative & Code::kNegation));
@@ -85,23 +101,27 @@ uint16_t write_codes(const Row& row, uint8_t* codes) {
         if constexpr (Code::kChunks == 3) words[2][u] |= packed::pair_bits(code[8 * j + u], j);
       }
     }
+    if (packed::in_half_group(row.size, first)) {
+      write_half_group<Code>(words, token, group);
+      break;
+    }
     for (const auto& chunk_row : words) {
-      memcpy(codes, chunk_row, packed::kChunkRowBytes);
-      codes += packed::kChunkBytes;
+      memcpy(group + int64_t{token} * packed::kChunkRowBytes, chunk_row, packed::kChunkRowBytes);
+      group += packed::kChunkBytes;
     }
   }
   return scale.code;
 }
 
-inline void transform_key(const Cache& cache, int head, Row& key) {
-  const int64_t first = int64_t{head} * cache.head.key_dim;
-  for (int c = 0; c < key.size; c += kLanes) {
-    Floats x = key.vector(c);
-    if (cache.key_offset != nullptr) x -= load<Floats>(cache.key_offset + first + c);
-    if (cache.key_gain != nullptr) x /= load<Floats>(cache.key_gain + first + c);
-    store(key.at + c, x);
-  }
+// Turns a model's rows into those that a packed cache stores.
+inline void transform(const Cache& cache, int head, Row& key, Row& value) {
+  key.combine<less>(cache.key_offset, head);
+  key.combine<over>(cache.key_gain, head);
+  key.resize(cache.stored.key_dim);
   key.rotate();
+  value.combine<over>(cache.value_gain, head);
+  value.resize(cache.stored.value_dim);
+  if (format_info(cache.format).rotates_values()) value.rotate();
 }
 
 // Returns the row's scale in bf16 if the encoding is a packed one, and otherwise 0.
@@ -109,7 +129,6 @@ inline uint16_t write_row(const Row& row, Encoding encoding, const CacheSide& si
                           int head) {
   uint8_t* block = side.block(at.page, head, at.block);
   uint8_t* plain = block + at.token * side.token_stride;
-  uint8_t* codes = block + int64_t{at.token} * packed::kChunkRowBytes;
   const float scale = side.scale(head);
   switch (encoding) {
     case Encoding::kBf16:
@@ -122,9 +141,9 @@ inline uint16_t write_row(const Row& row, Encoding encoding, const CacheSide& si
       for (int c = 0; c < row.size; ++c) plain[c] = encode_e4m3(row.at[c] / scale);
       break;
     case Encoding::kE2m3:
-      return write_codes<packed::E2m3>(row, codes);
+      return write_codes<packed::E2m3>(row, at.token, block);
     case Encoding::kInt4:
-      return write_codes<packed::Int4>(row, codes);
+      return write_codes<packed::Int4>(row, at.token, block);
   }
   return 0;
 }
@@ -135,8 +154,7 @@ inline void append_row(const SlotProblem& problem, int token, int head) {
   Row key(problem.k, token, head);
   Row value(problem.v, token, head);
   const FormatInfo info = format_info(cache.format);
-  if (info.packed) transform_key(cache, head, key);
-  if (info.rotates_values()) value.rotate();
+  if (info.packed) transform(cache, head, key, value);
   const uint16_t scales[] = {write_row(key, info.keys, cache.keys, at, head),
                              write_row(value, info.values, cache.values, at, head)};
   if (!info.packed) return;

@@ -19,7 +19,8 @@ class alignas(kCacheLineBytes) PieceAttention {
         piece_(piece),
         codec_(problem.cache),
         rows_(piece.rows),
-        groups_(problem.cache.head.key_dim / kPanelSize) {}
+        key_groups_(ceil_div(problem.cache.stored.key_dim, kPanelSize)),
+        value_groups_(ceil_div(problem.cache.stored.value_dim, kPanelSize)) {}
 
   void run(const Partials& partials) {
     for (int row = 0; row < rows_; ++row) start_row(row);
@@ -40,21 +41,22 @@ class alignas(kCacheLineBytes) PieceAttention {
   using Cells = typename Codec::Cells;
   static constexpr int kMaxGroups = kMaxHeadDim / kPanelSize;
 
-  // The cache lines prefetched during one product, and during all the work on a group.
+  // The cache lines prefetched during one product, and during all the work on a group of K or of V.
   static constexpr int kProductLines = kDepth<Cells>;
-  static constexpr int kGroupLines = 2 * (Codec::kUnpackLines + kProductLines);
-  static_assert(kMaxGroups * kGroupLines <= LineList::kCapacity);
+  static constexpr int kGroupLines = Codec::kUnpackLines + kProductLines;
+  static_assert(2 * kMaxGroups * kGroupLines <= LineList::kCapacity);
 
   void add_tile(const Tile& tile, const Tile& next, int start) {
     const uint64_t seen = make_masks(start);
     if (seen == 0) return;
-    Lookahead ahead = lines_.list(problem_.cache, next, groups_ * kGroupLines);
-    for (int group = 0; group < groups_; ++group) {
+    Lookahead ahead =
+        lines_.list(problem_.cache, next, (key_groups_ + value_groups_) * kGroupLines);
+    for (int group = 0; group < key_groups_; ++group) {
       codec_.unpack_keys(tile, group, panel_, ahead.take(Codec::kUnpackLines));
       add_product(queries_[group], rows_, panel_, scores_, ahead.take(kProductLines));
     }
-    weigh_scores(tile);
-    for (int group = 0; group < groups_; ++group) {
+    weigh_scores(tile, start);
+    for (int group = 0; group < value_groups_; ++group) {
       codec_.unpack_values(tile, group, seen, panel_, ahead.take(Codec::kUnpackLines));
       add_product(weights_, rows_, panel_, numerators_[group], ahead.take(kProductLines));
     }
@@ -71,7 +73,7 @@ class alignas(kCacheLineBytes) PieceAttention {
   }
 
   // Turns the scores into weights, and leaves them 0 for the next tile.
-  void weigh_scores(const Tile& tile) {
+  void weigh_scores(const Tile& tile, int start) {
     Strip key_scales;
     Strip value_scales;
     if constexpr (Codec::kPacked) codec_.load_scales(tile, key_scales, value_scales);
@@ -80,6 +82,7 @@ class alignas(kCacheLineBytes) PieceAttention {
       scores_[row] = {};
       if constexpr (Codec::kPacked) multiply(strip, key_scales);
       if (problem_.softcap != 0) cap_logits(strip, shifts_[row], problem_.softcap);
+      if (problem_.rare.alibi_slopes != nullptr) add_alibi(strip, row, start);
       fill_hidden(strip, masks_[row], -INFINITY);
       const float decay = softmax_[row].update(strip);
       if (decay != 1) scale_numerator(row, decay);
@@ -91,8 +94,14 @@ class alignas(kCacheLineBytes) PieceAttention {
     }
   }
 
+  THRUD_INLINE void add_alibi(Strip& logits, int row, int start) const {
+    const RowPlace at = place_of(problem_, piece_, row);
+    const int own = piece_.request.step_start() + at.token - piece_.request.first_token;
+    add_distance_bias(logits, start - own, problem_.rare.alibi_slopes[at.head]);
+  }
+
   void scale_numerator(int row, float factor) {
-    for (int group = 0; group < groups_; ++group) {
+    for (int group = 0; group < value_groups_; ++group) {
       for (Floats& x : numerators_[group][row].at) x *= factor;
     }
   }
@@ -102,12 +111,11 @@ class alignas(kCacheLineBytes) PieceAttention {
     const Cache& cache = problem_.cache;
     const int64_t first = int64_t{piece_.head} * cache.head.key_dim;
     Floats shift{};
-    for (int c = 0; c < query.size; c += kLanes) {
-      const Floats x = query.vector(c);
-      if (cache.key_offset != nullptr) shift += x * load<Floats>(cache.key_offset + first + c);
-      if (cache.key_gain != nullptr)
-        store(query.at + c, x * load<Floats>(cache.key_gain + first + c));
+    for (int c = 0; cache.key_offset != nullptr && c < query.size; c += kLanes) {
+      shift += query.vector(c) * load<Floats>(cache.key_offset + first + c);
     }
+    query.combine<times>(cache.key_gain, piece_.head);
+    query.resize(cache.stored.key_dim);
     query.rotate();
     return sum_of_lanes(shift);
   }
@@ -118,18 +126,19 @@ class alignas(kCacheLineBytes) PieceAttention {
     query.scale(problem_.scale);
     shifts_[row] = Codec::kPacked ? transform_query(query) : 0;
     query.scale(Codec::kCellValue * problem_.cache.keys.scale(piece_.head));
-    for (int group = 0; group < groups_; ++group) {
+    query.resize(key_groups_ * kPanelSize);
+    for (int group = 0; group < key_groups_; ++group) {
       pack(load<Strip>(query.at + int64_t{group} * kPanelSize), queries_[group][row]);
-      numerators_[group][row] = {};
     }
+    for (int group = 0; group < value_groups_; ++group) numerators_[group][row] = {};
     scores_[row] = {};
     softmax_[row] = {Floats{}, Softmax::kNoTop};
     visible_[row] = visible_to(problem_, piece_.request, at.token - piece_.request.first_token);
   }
 
   void finish_row(int row, const Partials& partials) {
-    Row numerator(problem_.cache.head.key_dim);
-    for (int group = 0; group < groups_; ++group) {
+    Row numerator(problem_.cache.stored.value_dim);
+    for (int group = 0; group < value_groups_; ++group) {
       float columns[kPanelSize];
       store(columns, numerators_[group][row]);
       for (int c = 0; c < kPanelSize; ++c) {
@@ -138,6 +147,8 @@ class alignas(kCacheLineBytes) PieceAttention {
     }
     numerator.scale(Codec::kCellValue * problem_.cache.values.scale(piece_.head));
     if (format_info(problem_.cache.format).rotates_values()) numerator.unrotate();
+    numerator.resize(problem_.cache.head.value_dim);
+    numerator.combine<times>(problem_.cache.value_gain, piece_.head);
     const Denominator denominator{softmax_[row].top, sum_of_lanes(softmax_[row].sums),
                                   problem_.softcap == 0 ? shifts_[row] : 0};
     if (piece_.count == 1) {
@@ -162,7 +173,8 @@ class alignas(kCacheLineBytes) PieceAttention {
   const Piece& piece_;
   Codec codec_;
   int rows_;
-  int groups_;
+  int key_groups_;
+  int value_groups_;
 };
 
 }  // namespace thrud::cpu::THRUD_SET

@@ -16,14 +16,20 @@ THRUD_INLINE int eighths(packed::Int4 /*code*/, int nibble, int /*outer_bits*/, 
   return 8 * nibble - 60;
 }
 
-// `codes` is the token's row in the first chunk of a block's keys or values.
+// `group` is the start of a block's keys or values. A half group leaves junk past the row's size.
 template <class Code>
-void unpack_codes(const uint8_t* codes, float scale, Row& row) {
+void unpack_codes(const uint8_t* group, int token, float scale, Row& row) {
   constexpr int kWords = packed::kChunkRowBytes / 2;
   for (int first = 0; first < row.size; first += packed::kGroupChannels) {
+    const bool half = packed::in_half_group(row.size, first);
+    const uint8_t* codes = group + int64_t{token} * packed::kChunkRowBytes;
     uint16_t words[3][kWords] = {};
     for (int64_t chunk = 0; chunk < Code::kChunks; ++chunk) {
-      std::memcpy(words[chunk], codes + chunk * packed::kChunkBytes, packed::kChunkRowBytes);
+      std::memcpy(words[chunk], codes + (half ? 0 : chunk * packed::kChunkBytes),
+                  packed::kChunkRowBytes);
+    }
+    for (int u = 0; half && Code::kChunks == 3 && u < kWords; ++u) {
+      words[2][u] = packed::pairs_from_byte(group[packed::half_group_byte_at(token) + 2 * u]);
     }
     THRUD_UNROLL
     for (int j = 0; j < packed::kGroupChannels / kWords; ++j) {
@@ -33,7 +39,7 @@ void unpack_codes(const uint8_t* codes, float scale, Row& row) {
         row.at[first + kWords * j + u] = static_cast<float>(value) / 8 * scale;
       }
     }
-    codes += Code::kGroupBytes;
+    group += Code::kGroupBytes;
   }
 }
 
@@ -42,26 +48,22 @@ inline void load_packed(const Cache& cache, Part part, TokenPlace at, int head, 
   const BlockLayout layout = cache.block();
   const bool key = part == Part::kKey;
   const uint8_t* block = cache.keys.block(at.page, head, at.block);
-  const uint8_t* codes =
-      block + (key ? 0 : layout.values_at()) + int64_t{at.token} * packed::kChunkRowBytes;
+  const uint8_t* codes = block + (key ? 0 : layout.values_at());
   const float scale =
       load_element(block + layout.key_bytes, Dtype::kBf16, 2 * at.token + static_cast<int>(part));
   if (info.encoding(part) == Encoding::kInt4) {
-    unpack_codes<packed::Int4>(codes, scale, row);
+    unpack_codes<packed::Int4>(codes, at.token, scale, row);
   } else {
-    unpack_codes<packed::E2m3>(codes, scale, row);
+    unpack_codes<packed::E2m3>(codes, at.token, scale, row);
   }
   if (key || info.rotates_values()) row.unrotate();
-  if (!key || cache.key_gain == nullptr) return;
-  const float* gain = cache.key_gain + int64_t{head} * row.size;
-  for (int c = 0; c < row.size; c += kLanes) {
-    store(row.at + c, row.vector(c) * load<Floats>(gain + c));
-  }
+  row.resize(cache.head.dim(part));
+  row.combine<times>(key ? cache.key_gain : cache.value_gain, head);
 }
 
 inline void expand_row(const ExpandProblem& problem, const RowSource& source, int token, int head) {
   for (const Part part : {Part::kKey, Part::kValue}) {
-    Row row(problem.cache.head.key_dim);
+    Row row(problem.cache.stored.dim(part));
     if (!source.cached) {
       for (int c = 0; c < row.size; c += kLanes) store(row.at + c, splat(source.filler));
     } else if (format_info(problem.cache.format).packed) {
@@ -70,6 +72,7 @@ inline void expand_row(const ExpandProblem& problem, const RowSource& source, in
       decode_stored(problem.cache, part, source.place, head, row.at);
     }
     const Tensor& out = part == Part::kKey ? problem.k : problem.v;
+    row.resize(out.dim);
     row.write(out.row(token, head), out.dtype);
   }
 }

@@ -36,13 +36,13 @@ class LineList {
     const uint8_t** end = lines_;
     for (int block = 0; block < kTileBlocks; ++block) {
       if (format_info(cache.format).packed) {
-        end = add_run(end, tile.keys[block], layout.bytes());
+        end = add_run(end, tile.keys.at[block], layout.bytes());
       } else {
-        end = add_rows(end, tile.keys[block], layout.key_bytes, cache.keys.token_stride);
-        end = add_rows(end, tile.values[block], layout.value_bytes, cache.values.token_stride);
+        end = add_rows(end, tile.keys.at[block], layout.key_bytes, cache.keys.token_stride);
+        end = add_rows(end, tile.values.at[block], layout.value_bytes, cache.values.token_stride);
       }
     }
-    while (end < lines_ + count) *end++ = tile.keys[0];
+    while (end < lines_ + count) *end++ = tile.keys.at[0];
     return Lookahead(lines_);
   }
 

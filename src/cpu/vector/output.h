@@ -27,7 +27,7 @@ inline void write_output(const AttentionProblem& problem, RowPlace at, Row& nume
     lse = weights.lse;
   }
   if (empty) {
-    memset(numerator.at, 0, sizeof numerator.at);
+    memset(numerator.at, 0, numerator.size * sizeof(float));
   } else {
     numerator.scale(factor);
   }
@@ -49,8 +49,8 @@ inline void merge_pieces(const AttentionProblem& problem, const Piece& first,
       total.top = greater(total.top, partials.denominators[first.partial_row(piece) + row].top);
     }
     total.sum = 0;
-    Row numerator(problem.cache.head.key_dim);
-    memset(numerator.at, 0, sizeof numerator.at);
+    Row numerator(problem.cache.head.value_dim);
+    memset(numerator.at, 0, numerator.size * sizeof(float));
     for (int piece = 0; piece < first.count; ++piece) {
       const int64_t index = first.partial_row(piece) + row;
       const float weight = std::exp(partials.denominators[index].top - total.top);

@@ -15,7 +15,9 @@ class PackedCodec {
   static constexpr float kCellValue = 1.0F / 8;
   static constexpr int kUnpackLines = 32;
 
-  explicit PackedCodec(const Cache& cache) : scales_at_(cache.block().key_bytes) {}
+  // NOLINTNEXTLINE(*-member-init): widened_ is written before it is read.
+  explicit PackedCodec(const Cache& cache)
+      : stored_(cache.stored), scales_at_(cache.block().key_bytes) {}
 
   // Where a channel lies in the product with V.
   static int column_of(int channel) { return channel; }
@@ -23,7 +25,7 @@ class PackedCodec {
   void load_scales(const Tile& tile, Strip& key_scales, Strip& value_scales) const {
     for (int i = 0; i < kStripVectors; ++i) {
       const int token = i * kLanes;
-      const auto pairs = load<Words>(tile.keys[token / kBlockTokens] + scales_at_ +
+      const auto pairs = load<Words>(tile.keys.at[token / kBlockTokens] + scales_at_ +
                                      int64_t{4} * (token % kBlockTokens));
       key_scales.at[i] = as<Floats>(pairs << 16);
       value_scales.at[i] = as<Floats>(pairs & 0xFFFF0000);
@@ -31,12 +33,11 @@ class PackedCodec {
   }
 
   // A lane is a token, and a cell two channels.
-  static void unpack_keys(const Tile& tile, int group, Panel<Cells>& panel, Lookahead ahead) {
+  void unpack_keys(const Tile& tile, int group, Panel<Cells>& panel, Lookahead ahead) {
+    const Blocks blocks = whole_group<KeyCode>(tile.keys, stored_.key_dim, group);
     for (int i = 0; i < kStripVectors; ++i) {
-      const int block = i * kLanes / kBlockTokens;
-      const int offset =
-          group * KeyCode::kGroupBytes + i * kLanes % kBlockTokens * packed::kChunkRowBytes;
-      const uint8_t* codes = tile.keys[block] + offset;
+      const int offset = i * kLanes % kBlockTokens * packed::kChunkRowBytes;
+      const uint8_t* codes = blocks.at[i * kLanes / kBlockTokens] + offset;
       Several<Words, 4> pairs{};
       if constexpr (KeyCode::kChunks == 3) pairs = Isa::load_columns(codes + kPairsAt);
       THRUD_UNROLL
@@ -58,13 +59,14 @@ class PackedCodec {
 
   // A lane is a channel, and a cell two tokens. Any bytes give finite numbers, so tokens that no
   // row sees need no care.
-  static void unpack_values(const Tile& tile, int group, uint64_t /*seen*/, Panel<Cells>& panel,
-                            Lookahead ahead) {
+  void unpack_values(const Tile& tile, int group, uint64_t /*seen*/, Panel<Cells>& panel,
+                     Lookahead ahead) {
+    const Blocks blocks = whole_group<ValueCode>(tile.values, stored_.value_dim, group);
     for (int block = 0; block < kTileBlocks; ++block) {
       for (int token = 0; token < kBlockTokens; token += 2) {
-        const int offset = group * ValueCode::kGroupBytes + token * packed::kChunkRowBytes;
+        const int offset = token * packed::kChunkRowBytes;
         ahead.fetch(1);
-        const auto row = decode_token_pair(tile.values[block] + offset);
+        const auto row = decode_token_pair(blocks.at[block] + offset);
         THRUD_UNROLL
         for (int i = 0; i < kStripVectors; ++i) {
           put_pairs(panel, (block * kBlockTokens + token) / 2, i, row.at[i]);
@@ -77,6 +79,37 @@ class PackedCodec {
   using KeyCode = packed::CodeOf<kFormat, Part::kKey>;
   using ValueCode = packed::CodeOf<kFormat, Part::kValue>;
   static constexpr int kPairsAt = 2 * packed::kChunkBytes;
+
+  // Where a group lies in each block. A half group is first copied into the layout of a whole one.
+  // Its added channels are finite, and meet zeros in q or are dropped from the output.
+  template <class Code>
+  THRUD_INLINE Blocks whole_group(Blocks blocks, int dim, int group) {
+    for (const uint8_t*& block : blocks.at) block += group * Code::kGroupBytes;
+    if (!packed::in_half_group(dim, group * kPanelSize)) return blocks;
+    for (int block = 0; block < kTileBlocks; ++block) {
+      widen<Code>(blocks.at[block], widened_[block]);
+      blocks.at[block] = widened_[block];
+    }
+    return blocks;
+  }
+
+  THRUD_INLINE static Halves pairs_from_low_bytes(Halves x) {
+    return (x & 0xF0) << 8 | (x & 0x0F) << 4;
+  }
+
+  template <class Code>
+  static void widen(const uint8_t* half, uint8_t* whole) {
+    memcpy(whole, half, packed::kChunkBytes);
+    memset(whole + packed::kChunkBytes, 0, packed::kChunkBytes);
+    if constexpr (Code::kChunks == 3) {
+      constexpr int kSharedBytes = packed::kChunkBytes / 2;
+      for (int at = 0; at < kSharedBytes; at += kVectorBytes) {
+        const auto two_tokens = load<Halves>(half + packed::kChunkBytes + at);
+        store(whole + kPairsAt + at, pairs_from_low_bytes(two_tokens));
+        store(whole + kPairsAt + kSharedBytes + at, pairs_from_low_bytes(two_tokens >> 8));
+      }
+    }
+  }
 
   // Codes j and j + 2 of every 16-bit word, where j % 4 < 2. They lie in its two bytes, so one
   // pass over bytes decodes both.
@@ -113,6 +146,8 @@ class PackedCodec {
     return row;
   }
 
+  alignas(kCacheLineBytes) uint8_t widened_[kTileBlocks][packed::E2m3::kGroupBytes];
+  HeadShape stored_;
   int scales_at_;
 };
 

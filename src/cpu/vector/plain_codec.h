@@ -14,8 +14,8 @@ class PlainCodec {
   static constexpr float kCellValue = kFormat == Format::kFp8 ? 256 : 1;
   static constexpr int kUnpackLines = kFormat == Format::kFp8 ? 0 : 64;
 
-  explicit PlainCodec(const Cache& cache)
-      : key_stride_(cache.keys.token_stride), value_stride_(cache.values.token_stride) {}
+  // NOLINTNEXTLINE(*-member-init): widened_ is written before it is read.
+  explicit PlainCodec(const Cache& cache) : cache_(cache) {}
 
   // Where a channel lies in the product with V. A word's channels go to the same lane of
   // neighbouring vectors, which is cheaper to undo once than for every token.
@@ -25,14 +25,13 @@ class PlainCodec {
   }
 
   // A lane is a token.
-  void unpack_keys(const Tile& tile, int group, Panel<Floats>& panel, Lookahead ahead) const {
+  void unpack_keys(const Tile& tile, int group, Panel<Floats>& panel, Lookahead ahead) {
+    const Group keys = whole_group(tile.keys, Part::kKey, group);
     for (int i = 0; i < kStripVectors; ++i) {
-      const int block = i * kLanes / kBlockTokens;
-      const int64_t offset = i * kLanes % kBlockTokens * key_stride_ + group * kGroupBytes;
+      const uint8_t* rows = keys.row(i * kLanes);
       for (int first = 0; first < kGroupWords; first += 4) {
         ahead.fetch(kUnpackLines / (kStripVectors * kGroupWords / 4));
-        const auto words =
-            Isa::load_columns(tile.keys[block] + offset + int64_t{4} * first, key_stride_);
+        const auto words = Isa::load_columns(rows + int64_t{4} * first, keys.token_stride);
         THRUD_UNROLL
         for (int word = 0; word < 4; ++word) {
           const auto channels = decode(words.at[word]);
@@ -47,12 +46,11 @@ class PlainCodec {
 
   // A lane is a channel. A token that no row sees may hold a NaN, and becomes 0.
   void unpack_values(const Tile& tile, int group, uint64_t seen, Panel<Floats>& panel,
-                     Lookahead ahead) const {
+                     Lookahead ahead) {
+    const Group values = whole_group(tile.values, Part::kValue, group);
     for (int token = 0; token < kTileTokens; ++token) {
-      const int block = token / kBlockTokens;
-      const int64_t offset = token % kBlockTokens * value_stride_ + group * kGroupBytes;
       ahead.fetch(kUnpackLines / kTileTokens);
-      const uint8_t* row = (seen >> token & 1) != 0 ? tile.values[block] + offset : kZeros;
+      const uint8_t* row = (seen >> token & 1) != 0 ? values.row(token) : kZeros;
       THRUD_UNROLL
       for (int i = 0; i < kStripVectors; i += kWordChannels, row += kVectorBytes) {
         const auto channels = decode(load<Words>(row));
@@ -67,6 +65,40 @@ class PlainCodec {
   static constexpr int kGroupWords = kPanelSize / kWordChannels;
   static constexpr int64_t kGroupBytes = int64_t{4} * kGroupWords;
   static constexpr uint8_t kZeros[kGroupBytes] = {};
+
+  // kPanelSize channels of a tile's keys or values.
+  struct Group {
+    Blocks blocks;
+    int64_t token_stride;
+
+    [[nodiscard]] THRUD_INLINE const uint8_t* row(int token) const {
+      return blocks.at[token / kBlockTokens] + token % kBlockTokens * token_stride;
+    }
+  };
+
+  THRUD_INLINE Group whole_group(Blocks blocks, Part part, int group) {
+    for (const uint8_t*& block : blocks.at) block += group * kGroupBytes;
+    const Group stored{blocks, cache_.side(part).token_stride};
+    const int channels = cache_.head.dim(part) - group * kPanelSize;
+    return channels >= kPanelSize ? stored : widen(stored, channels * 4 / kWordChannels);
+  }
+
+  // Copies a row's narrower last group, and fills it up with zeros.
+  Group widen(const Group& narrow, int bytes) {
+    constexpr int kStep = 16;  // Divides the bytes of every row.
+    for (int token = 0; token < kTileTokens; ++token) {
+      const uint8_t* row = narrow.row(token);
+      THRUD_UNROLL
+      for (int at = 0; at < kGroupBytes; at += kStep) {
+        memcpy(widened_[token] + at, at < bytes ? row + at : kZeros, kStep);
+      }
+    }
+    Group whole{{}, kGroupBytes};
+    for (int64_t block = 0; block < kTileBlocks; ++block) {
+      whole.blocks.at[block] = widened_[block * kBlockTokens];
+    }
+    return whole;
+  }
 
   // The fp16 numbers that are 1/256 of the e4m3 numbers in the high bytes.
   THRUD_INLINE static Words e4m3_as_fp16(Halves codes) {
@@ -86,8 +118,8 @@ class PlainCodec {
     }
   }
 
-  int64_t key_stride_;
-  int64_t value_stride_;
+  alignas(kCacheLineBytes) uint8_t widened_[kTileTokens][kGroupBytes];
+  const Cache& cache_;
 };
 
 }  // namespace thrud::cpu::THRUD_SET

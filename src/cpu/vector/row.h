@@ -5,6 +5,10 @@
 
 namespace thrud::cpu::THRUD_SET {
 
+inline Floats less(Floats a, Floats b) { return a - b; }
+inline Floats times(Floats a, Floats b) { return a * b; }
+inline Floats over(Floats a, Floats b) { return a / b; }
+
 struct Row {
   alignas(kCacheLineBytes) float at[kMaxHeadDim];
   int size;
@@ -26,39 +30,59 @@ struct Row {
 
   [[nodiscard]] Floats vector(int channel) const { return load<Floats>(at + channel); }
 
+  // Drops the channels past `channels`, or adds zeros up to it.
+  void resize(int channels) {
+    for (int c = size; c < channels; c += kLanes) store(at + c, Floats{});
+    size = channels;
+  }
+
   void scale(float factor) {
     for (int c = 0; c < size; c += kLanes) store(at + c, vector(c) * factor);
   }
 
+  // Combines each channel with its number in a calibration's array, [heads, size] or null.
+  template <Floats (*kOperation)(Floats, Floats)>
+  void combine(const float* numbers, int head) {
+    if (numbers == nullptr) return;
+    numbers += int64_t{head} * size;
+    for (int c = 0; c < size; c += kLanes) {
+      store(at + c, kOperation(vector(c), load<Floats>(numbers + c)));
+    }
+  }
+
   // x = R x, as core/rotation.h defines it.
   void rotate() {
-    apply_signs();
-    apply_hadamard();
+    for (int first = 0; first < size; first += rotation_block(size, first)) {
+      apply_signs(first, rotation_block(size, first));
+      apply_hadamard(at + first, rotation_block(size, first));
+    }
   }
 
   void unrotate() {
-    apply_hadamard();
-    apply_signs();
+    for (int first = 0; first < size; first += rotation_block(size, first)) {
+      apply_hadamard(at + first, rotation_block(size, first));
+      apply_signs(first, rotation_block(size, first));
+    }
   }
 
  private:
-  // x = signs * x / sqrt(d).
-  void apply_signs() {
-    const Floats norm = splat(1 / std::sqrt(static_cast<float>(size)));
-    for (int c = 0; c < size; c += kLanes) {
+  // x = signs * x / sqrt(width), for one block.
+  void apply_signs(int first, int width) {
+    const Floats norm = splat(1 / std::sqrt(static_cast<float>(width)));
+    for (int c = first; c < first + width; c += kLanes) {
       store(at + c, vector(c) * select(rotation_signs(c / 64) >> (c % 64), -norm, norm));
     }
   }
 
-  void apply_hadamard() {
-    for (int c = 0; c < size; c += kLanes) store(at + c, hadamard_of_lanes(vector(c)));
-    for (int half = kLanes; half < size; half *= 2) {
-      for (int pair = 0; pair < size / 2; pair += kLanes) {
+  static void apply_hadamard(float* x, int width) {
+    for (int c = 0; c < width; c += kLanes) store(x + c, hadamard_of_lanes(load<Floats>(x + c)));
+    for (int half = kLanes; half < width; half *= 2) {
+      for (int pair = 0; pair < width / 2; pair += kLanes) {
         const int c = pair + (pair & -half);
-        const Floats a = vector(c);
-        const Floats b = vector(c + half);
-        store(at + c, a + b);
-        store(at + c + half, a - b);
+        const auto a = load<Floats>(x + c);
+        const auto b = load<Floats>(x + c + half);
+        store(x + c, a + b);
+        store(x + c + half, a - b);
       }
     }
   }

@@ -24,6 +24,15 @@ THRUD_INLINE void cap_logits(Strip& logits, float shift, float softcap) {
   for (Floats& x : logits.at) x = softcap * hyperbolic_tangent((x + shift) / softcap);
 }
 
+// ALiBi. `ahead` is the tile's first position less the row's own.
+THRUD_INLINE void add_distance_bias(Strip& logits, int ahead, float slope) {
+  THRUD_UNROLL
+  for (int i = 0; i < kStripVectors; ++i) {
+    const Ints offsets = as<Ints>(lane_numbers()) + (ahead + i * kLanes);
+    logits.at[i] -= slope * __builtin_convertvector(larger(offsets, -offsets), Floats);
+  }
+}
+
 struct Softmax {
   // Finite, so that a hidden logit less the top is never NaN.
   static constexpr float kNoTop = std::numeric_limits<float>::lowest();

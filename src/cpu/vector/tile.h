@@ -8,9 +8,11 @@ namespace thrud::cpu::THRUD_SET {
 inline constexpr int kTileBlocks = kTileTokens / kBlockTokens;
 inline constexpr uint64_t kWholeTile = ~uint64_t{0};
 
+using Blocks = Several<const uint8_t*, kTileBlocks>;
+
 struct Tile {
-  const uint8_t* keys[kTileBlocks];
-  const uint8_t* values[kTileBlocks];
+  Blocks keys;
+  Blocks values;
 };
 
 // The page table means nothing outside `reached`, which is not empty. So a block that lies there
@@ -25,8 +27,8 @@ inline Tile locate_tile(const AttentionProblem& problem, const Piece& piece, Ran
         clamped(index * kTileTokens + block * kBlockTokens, reached.begin, reached.end - 1);
     const int page = pages[position / cache.page_size];
     const int block_in_page = position % cache.page_size / kBlockTokens;
-    tile.keys[block] = cache.keys.block(page, piece.head, block_in_page);
-    tile.values[block] = cache.values.block(page, piece.head, block_in_page);
+    tile.keys.at[block] = cache.keys.block(page, piece.head, block_in_page);
+    tile.values.at[block] = cache.values.block(page, piece.head, block_in_page);
   }
   return tile;
 }
