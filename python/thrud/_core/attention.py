@@ -11,7 +11,7 @@ from torch import Tensor, int32, int64
 from thrud._core import operators
 from thrud._core.arguments import Arguments, address_of, context, require_tensor, sizing_context
 from thrud._core.cache import PagedCache
-from thrud._core.device import check_device, workspace_bytes
+from thrud._core.device import Sizes, check_device, workspace_bytes
 from thrud._core.native import library, structs
 from thrud._core.operators import is_traced, prepare_out
 from thrud._core.pages import Pages, cache_struct
@@ -66,6 +66,11 @@ def attention(  # type: ignore[misc]
     softcap: float | None = None,
     sinks: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    window_ahead: int | None = None,
+    attention_chunk: int | None = None,
+    spans: Tensor | None = None,
+    spans_in_window: bool = False,
+    alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -89,17 +94,25 @@ def attention(  # type: ignore[misc]
         softcap: Logits become softcap * tanh(logit / softcap).
         sinks: float32 [q_heads]: one more logit in each denominator.
         tree_mask: int64 [tokens]: bit j says whether the row sees token j of its request's step.
+        window_ahead: If not causal, a row sees its own position and window_ahead - 1 after it.
+        attention_chunk: A row sees only its own run of this many positions, counted from 0.
+        spans: int32 [requests, max_spans, 2]: first positions and ends, padded with (0, 0).
+            A row inside a span also sees all of it, as an image's tokens do.
+        spans_in_window: A span shows nothing before the row's window or chunk.
+        alibi_slopes: float32 [q_heads]: a logit loses slope x distance, after the softcap.
         batch_invariant: Makes a request's bits independent of the other requests.
         return_lse: Also returns the log of each denominator, float32 [tokens, q_heads].
-        out: Where to write the result: shaped like q, and overlapping no input.
+        out: Where to write the result, [tokens, q_heads, v_head_dim]. It overlaps no input.
         workspace: `thrud.workspace_size(...)` bytes. By default taken from torch's allocator.
     """
     if not isinstance(q, Tensor) or not isinstance(cache, PagedCache):
         _refuse_types(q, cache)
-    if out is None:
+    if out is not None:
+        prepare_out(out)
+    elif cache.v_head_dim == cache.head_dim:  # This way is quicker.
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     else:
-        prepare_out(out)
+        out = q.new_empty(*q.shape[:2], cache.v_head_dim)
     lse = None
     if return_lse is not False and flag("return_lse", return_lse):
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
@@ -111,11 +124,14 @@ def attention(  # type: ignore[misc]
     run = _attend
     if is_traced():
         appends = k is not None or v is not None or slots is not None
-        run = _append_and_attend_operator if appends else _attend_operator
+        spans_in_window = flag("spans_in_window", spans_in_window)
+        rare = any(x is not None for x in (window_ahead, attention_chunk, spans, alibi_slopes))
+        run = _OPERATORS[appends][rare]
     # fmt: off
     run(
         cache._pages, q, page_table, seq_lens, out, q_starts, scale, workspace, lse, max_q_len,
         causal, causal_flags, window, softcap, sinks, tree_mask, batch_invariant, k, v, slots,
+        window_ahead, attention_chunk, spans, spans_in_window, alibi_slopes,
     )
     # fmt: on
     return out if lse is None else (out, lse)
@@ -142,6 +158,11 @@ def _attend(
     k: Tensor | None = None,
     v: Tensor | None = None,
     slots: Tensor | None = None,
+    window_ahead: int | None = None,
+    attention_chunk: int | None = None,
+    spans: Tensor | None = None,
+    spans_in_window: bool = False,
+    alibi_slopes: Tensor | None = None,
     *,
     reference: bool = False,
 ) -> None:
@@ -181,9 +202,7 @@ def _attend(
             causal_flags = causal_flags != 0
         args.causal = call.array("causal", causal_flags, torch.bool, (requests,), "requests")
     if window is not None:
-        args.window = _token_count("window", window)
-        if not args.window:  # To C, 0 means no window.
-            raise ValueError(f"window is {window}, but must be at least 1, or None")
+        args.window = _reach("window", window)
     if softcap is not None:
         args.softcap = real("softcap", softcap)
         if softcap and not args.softcap:  # To C, 0 means no cap.
@@ -192,6 +211,19 @@ def _attend(
         args.sinks = call.array("sinks", sinks, torch.float32, (q_heads,), "q_heads")
     if tree_mask is not None:
         args.tree_mask = call.array("tree_mask", tree_mask, int64, (tokens,), "tokens")
+    if window_ahead is not None:
+        args.window_ahead = _reach("window_ahead", window_ahead)
+    if attention_chunk is not None:
+        args.attention_chunk = _reach("attention_chunk", attention_chunk)
+    if spans is not None:
+        require_tensor("spans", spans)
+        args.max_spans = max_spans = min(spans.shape[1], INT32_MAX) if spans.ndim > 1 else 1
+        shape = requests, max_spans, 2
+        args.spans = call.array("spans", spans, int32, shape, "requests, max_spans, 2")
+        args.spans_in_window = flag("spans_in_window", spans_in_window)
+    if alibi_slopes is not None:
+        slopes = call.array("alibi_slopes", alibi_slopes, torch.float32, (q_heads,), "q_heads")
+        args.alibi_slopes = slopes
     if batch_invariant:
         args.batch_invariant = True
     if lse is not None:
@@ -218,14 +250,25 @@ def _workspace_bytes(
     where: bytes, layout: str, q_heads: int, requests: int, tokens: int, batch_invariant: bool
 ) -> int:
     cache = json.loads(layout)
-    sizes = q_heads, cache["kv_heads"], cache["head_dim"], requests, tokens
+    heads = cache["kv_heads"], cache["head_dim"], cache["v_head_dim"]
+    sizes = Sizes(q_heads, *heads, requests, tokens)
     return workspace_bytes(where, formats()[cache["format"]], sizes, batch_invariant)
 
 
 _OUTPUTS = "out", "lse", "workspace"
-_attend_operator = operators.define("_attention", _attend, writes=_OUTPUTS, unused=3)
-_append_and_attend_operator = operators.define(
-    "_append_and_attend", _attend, writes=("memory", "v_memory", *_OUTPUTS)
+_CACHE_AND_OUTPUTS = "memory", "v_memory", *_OUTPUTS
+_APPENDED, _RARE_MASKS = 3, 5  # How many of `_attend`'s last parameters these are.
+
+# By whether a call appends, and then whether it has a rare mask.
+_OPERATORS = (
+    (
+        operators.define("_attention", _attend, _OUTPUTS, unused=_APPENDED + _RARE_MASKS),
+        operators.define("_masked_attention", _attend, _OUTPUTS),
+    ),
+    (
+        operators.define("_append_and_attend", _attend, _CACHE_AND_OUTPUTS, unused=_RARE_MASKS),
+        operators.define("_append_and_masked_attention", _attend, _CACHE_AND_OUTPUTS),
+    ),
 )
 
 
@@ -279,6 +322,11 @@ def reference_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    window_ahead: int | None = None,
+    attention_chunk: int | None = None,
+    spans: Tensor | None = None,
+    spans_in_window: bool = False,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and LSE of `attention`, computed slowly in float64, to check results against.
 
@@ -286,7 +334,7 @@ def reference_attention(
     """
     if not isinstance(q, Tensor) or not isinstance(cache, PagedCache):
         _refuse_types(q, cache)
-    out = torch.empty(q.shape, dtype=torch.float64, device="cpu")
+    out = torch.empty(*q.shape[:2], cache.v_head_dim, dtype=torch.float64, device="cpu")
     lse = out.new_empty(q.shape[:2])
     causal, causal_flags = _causality(causal)
     _attend(
@@ -304,6 +352,11 @@ def reference_attention(
         softcap=softcap,
         sinks=_on_host(sinks),
         tree_mask=_on_host(tree_mask),
+        window_ahead=window_ahead,
+        attention_chunk=attention_chunk,
+        spans=_on_host(spans),
+        spans_in_window=spans_in_window,
+        alibi_slopes=_on_host(alibi_slopes),
         reference=True,
     )
     return out, lse
@@ -318,6 +371,13 @@ def _token_count(name: str, value: int) -> int:
     """Any count past 32 bits means the same: all the tokens."""
     count = value if type(value) is int else integer(name, value)
     return 0 if count < 0 else count if count < INT32_MAX else INT32_MAX
+
+
+def _reach(name: str, value: int) -> int:
+    """A window or a chunk. To C, 0 would mean none."""
+    if not (count := _token_count(name, value)):
+        raise ValueError(f"{name} is {value}, but must be at least 1, or None")
+    return count
 
 
 def _on_host(value: Any) -> Any:

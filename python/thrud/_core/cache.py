@@ -15,8 +15,15 @@ from thrud._core.calibration import Calibration
 from thrud._core.device import Device, check_device
 from thrud._core.native import UnsupportedError, library, structs
 from thrud._core.operators import is_traced, prepare_out
-from thrud._core.pages import Pages, cache_struct, own_pages, wrapped_pages
-from thrud._core.scalars import int32, real
+from thrud._core.pages import (
+    Pages,
+    cache_struct,
+    is_unused,
+    own_pages,
+    with_value_gain,
+    wrapped_pages,
+)
+from thrud._core.scalars import int32, real, value_dim
 
 _WRAPPED_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8"}
 
@@ -43,6 +50,7 @@ class PagedCache:
     page_size: int
     kv_heads: int
     head_dim: int
+    v_head_dim: int
 
     def __init__(
         self,
@@ -51,12 +59,13 @@ class PagedCache:
         kv_heads: int,
         head_dim: int,
         *,
+        v_head_dim: int | None = None,
         format: str = "fp6",
         device: Device = "cpu",
         calibration: Calibration | None = None,
     ) -> None:
         """Allocates a zeroed cache. Give a packed format a calibration wherever you can."""
-        self._describe(format, device, num_pages, page_size, kv_heads, head_dim)
+        self._describe(format, device, num_pages, page_size, kv_heads, head_dim, v_head_dim)
         self._check_calibration(calibration)
         shape = self.num_pages, self._page_bytes
         self._bind(torch.zeros(shape, dtype=torch.uint8, device=self.device), calibration)
@@ -69,6 +78,7 @@ class PagedCache:
         page_size: int,
         kv_heads: int,
         head_dim: int,
+        v_head_dim: int | None = None,
         format: str,
         calibration: Calibration | None = None,
     ) -> PagedCache:
@@ -78,9 +88,10 @@ class PagedCache:
         page must be one stretch of at least `thrud.page_bytes(...)` bytes.
         """
         require_tensor("data", data)
-        data = _as_pages(data.detach(), support.page_bytes(format, page_size, kv_heads, head_dim))
+        page = support.page_bytes(format, page_size, kv_heads, head_dim, v_head_dim=v_head_dim)
+        data = _as_pages(data.detach(), page)
         cache = cls.__new__(cls)
-        cache._describe(format, data.device, len(data), page_size, kv_heads, head_dim)
+        cache._describe(format, data.device, len(data), page_size, kv_heads, head_dim, v_head_dim)
         cache._check_calibration(calibration)
         cache._bind(data, calibration)
         return cache
@@ -97,16 +108,21 @@ class PagedCache:
         """Uses an engine's bfloat16, float16 or float8_e4m3fn cache, without copying it.
 
         `k` and `v` are views shaped [pages, page_size, kv_heads, head_dim], with any outer
-        strides. An fp8 value is its stored number times its scale. A scale that is a float32
-        tensor, of 1 or kv_heads elements, is read at every call, so later changes take effect.
+        strides. Their head dims may differ. An fp8 value is its stored number times its scale. A
+        scale that is a float32 tensor, of 1 or kv_heads elements, is read at every call, so later
+        changes take effect.
         """
         _check_side("k", k)
         _check_side("v", v)
-        for trait in ("shape", "dtype", "device"):
+        if k.shape[:3] != v.shape[:3] or not v.shape[3]:
+            raise ValueError(f"v has shape {v.shape}, but k {k.shape}")
+        for trait in ("dtype", "device"):
             if getattr(k, trait) != getattr(v, trait):
                 raise ValueError(f"v has {trait} {getattr(v, trait)}, but k {getattr(k, trait)}")
         cache = cls.__new__(cls)
-        cache._describe(_WRAPPED_FORMATS[k.dtype], k.device, *k.shape)
+        pages, page_size, kv_heads, head_dim = k.shape
+        format = _WRAPPED_FORMATS[k.dtype]
+        cache._describe(format, k.device, pages, page_size, kv_heads, head_dim, v.shape[3])
         scales = cache._scale("k_scale", k_scale), cache._scale("v_scale", v_scale)
         cache._pages = wrapped_pages(k, v, *scales, cache._shape)
         return cache
@@ -127,15 +143,22 @@ class PagedCache:
     def calibration(self) -> Calibration | None:
         """A copy of the calibration in use. None if the format is not packed."""
         offset, gain = self._pages.key_offset, self._pages.key_gain
-        return None if offset is None or gain is None else Calibration(offset, gain)
+        if offset is None or gain is None:
+            return None
+        return Calibration(offset, gain, self._pages.value_gain)
 
     @property
     def key_offset(self) -> Tensor | None:
         """The calibration's offset itself, on the device. Change it only by `set_calibration`."""
         return self._pages.key_offset
 
+    @property
+    def has_value_gain(self) -> bool:
+        """Whether calls read a value gain, so that `set_calibration` can always change it."""
+        return self._pages.value_gain is not None
+
     def append(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        """Stores k and v, each [tokens, kv_heads, head_dim], at int64 `slots`. -1 is skipped."""
+        """Stores k and v, each [tokens, kv_heads, its dim], at int64 `slots`. -1 is skipped."""
         (_append_operator if is_traced() else _append)(self._pages, k, v, slots)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,7 +166,7 @@ class PagedCache:
         require_tensor("slots", slots)
         shape = slots.numel(), self.kv_heads, self.head_dim
         k = torch.empty(shape, dtype=torch.float32, device=self.device)
-        v = torch.empty_like(k)
+        v = k.new_empty(*shape[:2], self.v_head_dim)
         (_read_operator if is_traced() else _read)(self._pages, slots, k, v)
         return k, v
 
@@ -160,12 +183,21 @@ class PagedCache:
     def set_calibration(self, calibration: Calibration | None) -> None:
         """Changes the calibration in place, so captured graphs see it. Stored tokens become void.
 
-        None means offset 0 and gain 1.
+        None means offset 0 and gains of 1. A cache that has been used without a value gain takes
+        one only after `enable_value_gain`.
         """
         self._check_calibration(calibration)
         offset, gain = self._pages.key_offset, self._pages.key_gain
         if offset is None or gain is None:
             return
+        new_value_gain = None if calibration is None else calibration.value_gain
+        if new_value_gain is not None and not self.has_value_gain:
+            if not is_unused(self._pages):
+                raise ValueError(
+                    "the calibration has a value gain, which a graph already captured over this "
+                    "cache would not read: call enable_value_gain() first, before any capture"
+                )
+            self.enable_value_gain()
         with torch.inference_mode():  # The only mode that may change a cache made in it.
             if calibration is None:
                 offset.zero_()
@@ -173,26 +205,53 @@ class PagedCache:
             else:
                 offset.copy_(calibration.offset)
                 gain.copy_(calibration.gain)
+            if (value_gain := self._pages.value_gain) is not None:
+                value_gain[:] = 1 if new_value_gain is None else new_value_gain
+
+    def enable_value_gain(self) -> None:
+        """Makes later calls read a value gain, even one of 1. On a GPU that costs a launch.
+
+        A graph captured before this must be captured again.
+        """
+        if not support.is_packed(self.format):
+            raise ValueError(f"format {self.format} takes no value gain: only packed formats do")
+        if not self.has_value_gain:
+            shape = self.kv_heads, self.v_head_dim
+            ones = torch.ones(shape, dtype=torch.float32, device=self.device)
+            self._pages = with_value_gain(self._pages, ones)
 
     def __repr__(self) -> str:
+        values = "" if self.v_head_dim == self.head_dim else f"v_head_dim={self.v_head_dim}, "
         return (
             f"PagedCache(num_pages={self.num_pages}, page_size={self.page_size}, "
-            f"kv_heads={self.kv_heads}, head_dim={self.head_dim}, "
+            f"kv_heads={self.kv_heads}, head_dim={self.head_dim}, {values}"
             f"format={self.format!r}, device={str(self.device)!r})"
         )
 
-    def _describe(self, format: str, device: Device, num_pages: int, *page_shape: int) -> None:
-        self._page_bytes = support.page_bytes(format, *page_shape)
+    def _describe(
+        self,
+        format: str,
+        device: Device,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        v_head_dim: int | None,
+    ) -> None:
+        page_shape = page_size, kv_heads, head_dim
+        self._page_bytes = support.page_bytes(format, *page_shape, v_head_dim=v_head_dim)
         self.num_pages = int32("num_pages", num_pages)
         if self.num_pages < 1:
             raise ValueError(f"num_pages is {num_pages}, but a cache needs at least 1")
         self.format, self.device = format, check_device(device)
         self.page_size, self.kv_heads, self.head_dim = map(int, page_shape)
+        self.v_head_dim = value_dim(head_dim, v_head_dim)
         self._shape = {
             "format": support.format_id(format),
             "page_size": self.page_size,
             "kv_heads": self.kv_heads,
             "head_dim": self.head_dim,
+            "v_head_dim": self.v_head_dim,
         }
 
     def _bind(self, data: Tensor, calibration: Calibration | None) -> None:
@@ -217,6 +276,12 @@ class PagedCache:
             raise ValueError(
                 f"the calibration has shape {list(calibration.offset.shape)}, but the cache has "
                 f"[kv_heads, head_dim] = {[self.kv_heads, self.head_dim]}"
+            )
+        value_gain = calibration.value_gain
+        if value_gain is not None and value_gain.shape != (self.kv_heads, self.v_head_dim):
+            raise ValueError(
+                f"the calibration's value_gain has shape {list(value_gain.shape)}, but the cache "
+                f"has [kv_heads, v_head_dim] = {[self.kv_heads, self.v_head_dim]}"
             )
 
     def _scale(self, name: str, scale: Tensor | float | None) -> Tensor | None:

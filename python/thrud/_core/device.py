@@ -4,6 +4,7 @@ import ctypes
 import functools
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,10 +12,21 @@ from thrud._core import support
 from thrud._core.arguments import Arguments, context, sizing_context
 from thrud._core.native import UnsupportedError, library, structs
 from thrud._core.reinstall import reinstall_command
-from thrud._core.scalars import flag, int32
+from thrud._core.scalars import flag, int32, value_dim
 
 Device = torch.device | str | int
-_Sizes = tuple[int, int, int, int, int]  # q_heads, kv_heads, head_dim, requests and tokens.
+
+
+class Sizes(NamedTuple):
+    """Of an attention call."""
+
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int | None
+    requests: int
+    tokens: int
+
 
 # Present with an NVIDIA driver, on a server or a Jetson, even where torch is built without CUDA.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/nvhost-gpu")
@@ -66,6 +78,7 @@ def workspace_size(
     q_heads: int,
     kv_heads: int,
     head_dim: int,
+    v_head_dim: int | None = None,
     max_requests: int,
     max_tokens: int,
     device: Device,
@@ -75,11 +88,11 @@ def workspace_size(
 
     Context length plays no part. On the CPU the size holds for torch's current thread count.
     """
-    where, sizes = sizing_context(check_device(device)), (q_heads, kv_heads, head_dim)
-    return workspace_bytes(where, format, (*sizes, max_requests, max_tokens), batch_invariant)
+    sizes = Sizes(q_heads, kv_heads, head_dim, v_head_dim, max_requests, max_tokens)
+    return workspace_bytes(sizing_context(check_device(device)), format, sizes, batch_invariant)
 
 
-def workspace_bytes(where: bytes, format: str, sizes: _Sizes, batch_invariant: bool) -> int:
+def workspace_bytes(where: bytes, format: str, sizes: Sizes, batch_invariant: bool) -> int:
     size, shape = ctypes.c_int64(), _attention_shape(format, sizes, batch_invariant)
     library().thrud_attention_workspace_size(where, shape, ctypes.byref(size))
     return size.value
@@ -91,6 +104,7 @@ def kernel_name(
     q_heads: int,
     kv_heads: int,
     head_dim: int,
+    v_head_dim: int | None = None,
     device: Device,
     requests: int = 1,
     q_len: int = 1,
@@ -99,22 +113,22 @@ def kernel_name(
     """Describes, for people, the kernel that serves `requests` requests of `q_len` rows each."""
     where = sizing_context(check_device(device))
     tokens = int32("requests", requests) * int32("q_len", q_len)
-    sizes = q_heads, kv_heads, head_dim, requests, tokens
+    sizes = Sizes(q_heads, kv_heads, head_dim, v_head_dim, requests, tokens)
     shape = _attention_shape(format, sizes, batch_invariant)
     name = ctypes.create_string_buffer(128)
     library().thrud_attention_kernel_name(where, shape, name, len(name))
     return name.value.decode()
 
 
-def _attention_shape(format: str, sizes: _Sizes, batch_invariant: bool) -> object:
-    q_heads, kv_heads, head_dim, requests, tokens = sizes
+def _attention_shape(format: str, sizes: Sizes, batch_invariant: bool) -> object:
     shape = structs.AttentionShape(
         format=support.format_id(format),
-        q_heads=int32("q_heads", q_heads),
-        kv_heads=int32("kv_heads", kv_heads),
-        head_dim=int32("head_dim", head_dim),
-        max_requests=int32("the number of requests", requests),
-        max_tokens=int32("the number of tokens", tokens),
+        q_heads=int32("q_heads", sizes.q_heads),
+        kv_heads=int32("kv_heads", sizes.kv_heads),
+        head_dim=int32("head_dim", sizes.head_dim),
+        v_head_dim=value_dim(sizes.head_dim, sizes.v_head_dim),
+        max_requests=int32("the number of requests", sizes.requests),
+        max_tokens=int32("the number of tokens", sizes.tokens),
         batch_invariant=flag("batch_invariant", batch_invariant),
     )
     return ctypes.byref(shape)

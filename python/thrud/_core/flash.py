@@ -9,7 +9,7 @@ from thrud._core.arguments import require_tensor
 from thrud._core.attention import attention
 from thrud._core.cache import PagedCache
 from thrud._core.native import UnsupportedError
-from thrud._core.scalars import flag, int32, integer
+from thrud._core.scalars import INT32_MAX, flag, int32, integer
 
 _NO_BOUND = -1
 
@@ -48,7 +48,6 @@ def flash_attn_with_kvcache(
         ("rotary_cos", rotary_cos, "apply RoPE to q and k first"),
         ("rotary_sin", rotary_sin, "apply RoPE to q and k first"),
         ("cache_leftpad", cache_leftpad, "store each sequence without its padding"),
-        ("alibi_slopes", alibi_slopes, "Thrud has no ALiBi"),
     ):
         if value is not None:
             raise UnsupportedError(f"{name} is not supported: {remedy}")
@@ -69,14 +68,15 @@ def flash_attn_with_kvcache(
     values = None if v is None else _token_rows("v", v, batch)
     if k is not None:
         lengths = lengths + k.shape[1]
-    is_causal, window = _mask(flag("causal", causal), window_size)
 
     options: dict[str, Any] = {"scale": softmax_scale, "softcap": softcap, "max_q_len": seqlen_q}
-    options |= {"k": keys, "v": values, "causal": is_causal, "window": window}
+    options |= {"k": keys, "v": values, "alibi_slopes": _slopes(alibi_slopes)}
+    options |= _mask(flag("causal", causal), window_size)
+    shape = batch, seqlen_q, heads, k_cache.v_head_dim
     if not flag("return_softmax_lse", return_softmax_lse):
-        return attention(queries, k_cache, table, lengths, **options).view(q.shape)
+        return attention(queries, k_cache, table, lengths, **options).view(shape)
     out, lse = attention(queries, k_cache, table, lengths, return_lse=True, **options)
-    return out.view(q.shape), lse.view(batch, seqlen_q, heads).transpose(1, 2).contiguous()
+    return out.view(shape), lse.view(batch, seqlen_q, heads).transpose(1, 2).contiguous()
 
 
 def _check_cache(k_cache: object, v_cache: object) -> None:
@@ -128,14 +128,22 @@ def _lengths(cache: PagedCache, table: Tensor, cache_seqlens: Tensor | int | Non
     return torch.full((len(table),), length, dtype=torch.int32, device=cache.device)
 
 
-def _mask(causal: bool, window_size: tuple[int, int]) -> tuple[bool, int | None]:
+def _slopes(slopes: Tensor | None) -> Tensor | None:
+    """FlashAttention also takes a row for each sequence, which is served if it is one row."""
+    if not isinstance(slopes, Tensor) or slopes.ndim != 2:
+        return slopes
+    if len(slopes) != 1 and slopes.stride(0) != 0:
+        raise UnsupportedError("alibi_slopes for each sequence are not supported: give [heads]")
+    return slopes[0]
+
+
+def _mask(causal: bool, window_size: tuple[int, int]) -> dict[str, Any]:
     """FlashAttention counts the tokens on each side, and a right side of 0 is causal."""
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be (left, right), not {window_size!r:.40}")
     left, right = (max(integer("window_size", side), _NO_BOUND) for side in window_size)
     causal = causal or right == 0
+    mask = {"causal": causal, "window": None if left == _NO_BOUND else left + 1}
     if not causal and left != right:
-        raise UnsupportedError(
-            f"window_size {(left, right)} is not supported: the right must be 0, or as the left"
-        )
-    return causal, None if left == _NO_BOUND else left + 1
+        mask["window_ahead"] = INT32_MAX if right == _NO_BOUND else right + 1
+    return mask

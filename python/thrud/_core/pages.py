@@ -14,6 +14,10 @@ _MOST_STRUCTS = 1 << 14
 # A struct never changes, and a call holds on to its own, so any thread may empty this.
 _structs: dict[tuple[object, ...], Struct] = {}
 
+# Packed caches that no call has used, by the address of their key gain. A cache's first call finds
+# no struct, and takes it off this list, so later calls pay nothing for it.
+_unused: set[int] = set()
+
 
 class Pages(NamedTuple):
     """A cache's checked tensors. An operator is given them as a plain tuple.
@@ -28,14 +32,18 @@ class Pages(NamedTuple):
     v_scale: Tensor | None
     key_offset: Tensor | None
     key_gain: Tensor | None
+    value_gain: Tensor | None
     # The numbers of a thrud_cache, as JSON, which the dispatcher passes quicker than a list.
     # `k` and `v` are offsets in bytes, and only an engine's layout has them.
     layout: str
 
 
-def cache_struct(pages: Pages) -> Struct:
-    """The thrud_cache. It is found by address, since torch may move or replace any tensor."""
-    memory, v_memory, k_scale, v_scale, key_offset, key_gain, layout = pages
+def cache_struct(pages: Pages, forget: bool = False) -> Struct:
+    """The thrud_cache. It is found by address, since torch may move or replace any tensor.
+
+    With `forget`, the next call has to make it again.
+    """
+    memory, v_memory, k_scale, v_scale, key_offset, key_gain, value_gain, layout = pages
     key = (
         layout,
         memory.numel(),  # With the layout's row_bytes, this fixes the number of pages.
@@ -45,12 +53,25 @@ def cache_struct(pages: Pages) -> Struct:
         v_scale is None or v_scale.data_ptr(),
         key_offset is None or key_offset.data_ptr(),
         key_gain is None or key_gain.data_ptr(),
+        value_gain is None or value_gain.data_ptr(),
     )
     if (cache := _structs.get(key)) is None:
         if len(_structs) >= _MOST_STRUCTS:
             _structs.clear()
         cache = _structs[key] = _describe(Pages(*pages))
+        _unused.discard(cache.key_gain)
+    if forget:
+        _structs.pop(key, None)
     return cache
+
+
+def is_unused(pages: Pages) -> bool:
+    """Whether no call has had this packed cache, so that no graph can hold its addresses."""
+    return pages.key_gain is not None and pages.key_gain.data_ptr() in _unused
+
+
+def with_value_gain(pages: Pages, value_gain: Tensor) -> Pages:
+    return _checked(pages._replace(value_gain=value_gain))
 
 
 def _describe(pages: Pages) -> Struct:
@@ -64,7 +85,7 @@ def _describe(pages: Pages) -> Struct:
     else:
         cache.num_pages = len(pages.memory)
         library().thrud_cache_bind(byref(cache), memory, cache.k_page_stride)
-    for name in "k_scale", "v_scale", "key_offset", "key_gain":
+    for name in "k_scale", "v_scale", "key_offset", "key_gain", "value_gain":
         if (tensor := getattr(pages, name)) is not None:
             setattr(cache, name, address_of(name, tensor))
     return cache
@@ -76,7 +97,11 @@ def own_pages(
     """The layout leaves out the number of pages, so that compiled code serves any number."""
     stride = data.stride(0) if len(data) > 1 else 0
     layout = shape | {"k_page_stride": stride, "row_bytes": data.shape[1]}
-    return _checked(Pages(data, None, None, None, key_offset, key_gain, json.dumps(layout)))
+    pages = _checked(Pages(data, None, None, None, key_offset, key_gain, None, json.dumps(layout)))
+    if key_gain is not None:
+        cache_struct(pages, forget=True)
+        _unused.add(key_gain.data_ptr())
+    return pages
 
 
 def wrapped_pages(
@@ -93,14 +118,15 @@ def wrapped_pages(
             layout[f"{name}_{axis}_stride"] = stride
         layout[f"{name}_scale_per_head"] = scale is not None and scale.numel() > 1
     tensors = k_memory, None if shared else v_memory, k_scale, v_scale
-    return _checked(Pages(*tensors, None, None, json.dumps(layout)))
+    return _checked(Pages(*tensors, None, None, None, json.dumps(layout)))
 
 
 def _checked(pages: Pages) -> Pages:
     # An append of no tokens has C check the strides, alignment and scales before first use.
     cache = cache_struct(pages)
-    no_rows = byref(structs.Tensor(heads=cache.kv_heads, dim=cache.head_dim))
-    library().thrud_append(byref(structs.Context()), byref(cache), no_rows, no_rows, None)
+    no_keys = byref(structs.Tensor(heads=cache.kv_heads, dim=cache.head_dim))
+    no_values = byref(structs.Tensor(heads=cache.kv_heads, dim=cache.v_head_dim))
+    library().thrud_append(byref(structs.Context()), byref(cache), no_keys, no_values, None)
 
     # Without this mark, torch.compile's CUDA graphs copy the cache in at every replay. The public
     # mark_static_address sets the same attribute, but importing it takes seconds.

@@ -31,6 +31,12 @@ def int32(name: str, value: Any) -> int:
     return number
 
 
+def value_dim(head_dim: Any, v_head_dim: Any) -> int:
+    """None and 0 both mean `head_dim`."""
+    given = 0 if v_head_dim is None else int32("v_head_dim", v_head_dim)
+    return given or int32("head_dim", head_dim)
+
+
 def real(name: str, value: Any) -> float:
     """Takes an int, or a tensor of one element, too."""
     if type(value) is float:

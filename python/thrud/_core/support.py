@@ -7,7 +7,7 @@ from pathlib import Path
 
 import thrud
 from thrud._core.native import UnsupportedError, library, structs
-from thrud._core.scalars import int32
+from thrud._core.scalars import int32, value_dim
 
 __version__: str = library().thrud_version().decode()
 
@@ -41,7 +41,7 @@ def is_packed(format: str) -> bool:
 
 
 def head_dims(format: str) -> tuple[int, ...]:
-    """The head dims that a format serves, in rising order."""
+    """The head dims that a format serves, for keys and for values, in rising order."""
     head_dim = functools.partial(library().thrud_format_head_dim, format_id(format))
     return tuple(itertools.takewhile(bool, map(head_dim, itertools.count())))
 
@@ -52,36 +52,46 @@ def check_layer(
     kv_heads: int,
     head_dim: int,
     q_heads: int = 0,
-    v_head_dim: int = 0,
+    v_head_dim: int | None = None,
     page_size: int = 0,
 ) -> None:
     """Raises a ValueError that names the limit, unless Thrud serves such an attention layer.
 
-    A `q_heads` or `page_size` of 0 is not checked, and a `v_head_dim` of 0 means `head_dim`.
+    A `q_heads` or `page_size` of 0 is not checked. `v_head_dim` is `head_dim` by default.
     """
     layer = structs.Layer(
         format=format_id(format),
         q_heads=int32("q_heads", q_heads),
         kv_heads=int32("kv_heads", kv_heads),
         head_dim=int32("head_dim", head_dim),
-        v_head_dim=int32("v_head_dim", v_head_dim),
+        v_head_dim=value_dim(head_dim, v_head_dim),
         page_size=int32("page_size", page_size),
     )
     library().thrud_check_layer(ctypes.byref(layer))
 
 
-def page_bytes(format: str, page_size: int, kv_heads: int, head_dim: int) -> int:
+def page_bytes(
+    format: str, page_size: int, kv_heads: int, head_dim: int, *, v_head_dim: int | None = None
+) -> int:
     """The bytes of one page, K and V together. Raises, naming the limit, for an unserved shape."""
     size = ctypes.c_int64()
-    shape = int32("page_size", page_size), int32("kv_heads", kv_heads), int32("head_dim", head_dim)
-    library().thrud_page_bytes(format_id(format), *shape, ctypes.byref(size))
+    layer = structs.Layer(
+        format=format_id(format),
+        page_size=int32("page_size", page_size),
+        kv_heads=int32("kv_heads", kv_heads),
+        head_dim=int32("head_dim", head_dim),
+        v_head_dim=value_dim(head_dim, v_head_dim),
+    )
+    library().thrud_layer_page_bytes(ctypes.byref(layer), ctypes.byref(size))
     return size.value
 
 
-def supports(format: str, page_size: int, kv_heads: int, head_dim: int) -> bool:
+def supports(
+    format: str, page_size: int, kv_heads: int, head_dim: int, *, v_head_dim: int | None = None
+) -> bool:
     """Whether a cache can have this format and shape. `page_bytes` says why not."""
     try:
-        page_bytes(format, page_size, kv_heads, head_dim)
+        page_bytes(format, page_size, kv_heads, head_dim, v_head_dim=v_head_dim)
     except ValueError:
         return False
     return True

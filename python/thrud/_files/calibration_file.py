@@ -1,9 +1,12 @@
 """A model's calibration as a file, the same for every engine and tensor-parallel size.
 
 It is safetensors. `layers.N.offset` and `layers.N.gain` are float32 [kv_heads, head_dim] for the
-model's decoder layer N, with all its KV heads; `draft.layers.N.*` are a drafter's, from 0. The
-metadata has `format`, `version`, `model` and `layers`. `weights.*` and `draft.weights.*` are the
-sketches that `identity` describes. Readers ignore other tensors and metadata.
+model's decoder layer N, with all its KV heads; `draft.layers.N.*` are a drafter's, from 0.
+`layers.N.value_gain`, [kv_heads, v_head_dim], is there unless it is all 1. Each layer has its own
+shape. The metadata has `format`, `version`, `model` and `layers`. `weights.*` and `draft.weights.*`
+are the sketches that `identity` describes. Readers ignore other tensors and metadata.
+
+Version 1 had no value gains.
 """
 
 import hashlib
@@ -24,7 +27,7 @@ from thrud._files.outputs import safetensors_kind, write_output
 from thrud._files.reading import BadFileError, reading, user_path
 
 FORMAT = "thrud.calibration"
-VERSION = 1
+VERSION = 2
 KIND = safetensors_kind(FORMAT)
 VARIABLE = "THRUD_CALIBRATION"
 
@@ -68,17 +71,26 @@ class CalibrationFile:
             warnings.warn(f"{self.path} was made for {made_for}, not {model.name}", stacklevel=2)
 
     def layer(
-        self, key: str, *, kv_heads: int, head_dim: int, engine_name: str | None = None
+        self,
+        key: str,
+        *,
+        kv_heads: int,
+        head_dim: int,
+        v_head_dim: int | None = None,
+        engine_name: str | None = None,
     ) -> thrud.Calibration:
         """`engine_name` is vLLM's name for the layer, which only Mjolnir's files go by."""
+        widths = {f"{key}.offset": head_dim, f"{key}.gain": head_dim}
+        if self._value_gain(key) is not None:
+            widths[f"{key}.value_gain"] = v_head_dim or head_dim
         parts = []
-        for name in (f"{key}.offset", f"{key}.gain"):
+        for name, width in widths.items():
             if name not in self._tensors:
                 raise self._error(f"{name} is missing")
             shape = list(self._tensors[name].shape)
-            if shape != [kv_heads, head_dim]:
+            if shape != [kv_heads, width]:
                 raise self._error(
-                    f"{name} has shape {shape}, but the model has {kv_heads} KV heads of {head_dim}"
+                    f"{name} has shape {shape}, but the model has {kv_heads} KV heads of {width}"
                 )
             parts.append(self._tensors[name])
         try:
@@ -94,10 +106,16 @@ class CalibrationFile:
                 if tensor.ndim != 2:
                     raise self._error(f"{name} does not have the two axes [kv_heads, head_dim]")
                 heads, dim = tensor.shape
-                found[int(match[2])] = self.layer(match[1], kv_heads=heads, head_dim=dim)
+                values = self._value_gain(match[1])
+                v_dim = values.shape[-1] if values is not None and values.ndim else None
+                layer = self.layer(match[1], kv_heads=heads, head_dim=dim, v_head_dim=v_dim)
+                found[int(match[2])] = layer
         if not found:
             raise self._error(f"it has no {prefix}* tensors")
         return dict(sorted(found.items()))
+
+    def _value_gain(self, key: str) -> Tensor | None:
+        return None if self._metadata["version"] == "1" else self._tensors.get(f"{key}.value_gain")
 
     def _check_weights(self, model: Identity, prefix: str, whose: str) -> None:
         recorded = {name: sums for name, sums in self._tensors.items() if name.startswith(prefix)}
@@ -116,8 +134,8 @@ class CalibrationFile:
     def _check_version(self) -> None:
         if self._metadata.get("format") != FORMAT:
             raise self._error("it is not a Thrud calibration file")
-        if (version := self._metadata.get("version")) != str(VERSION):
-            reason = f"it has version {version}, and this release reads version {VERSION}"
+        if (version := self._metadata.get("version")) not in ("1", str(VERSION)):
+            reason = f"it has version {version}, and this release reads versions 1 and {VERSION}"
             raise BadFileError.at(self.path, reason, f"upgrade Thrud, or {_REMEDY}")
 
     def _error(self, reason: str) -> BadFileError:
@@ -157,9 +175,10 @@ def write(
 ) -> None:
     """An interrupted write leaves the old file whole."""
     tensors: dict[str, Tensor] = {
-        f"{key}.{part}": getattr(calibration, part).contiguous().clone()
+        f"{key}.{part}": tensor.contiguous().clone()
         for key, calibration in layers.items()
-        for part in ("offset", "gain")
+        for part in ("offset", "gain", "value_gain")
+        if (tensor := getattr(calibration, part)) is not None
     }
     for prefix, sketches in (
         (_WEIGHTS, model.sketches),

@@ -40,7 +40,8 @@ Cache = _struct(
     """i32 format num_pages page_size kv_heads head_dim v_head_dim reserved;
     ptr k; i64 k_page_stride k_token_stride k_head_stride;
     ptr v; i64 v_page_stride v_token_stride v_head_stride;
-    ptr k_scale v_scale; i32 k_scale_per_head v_scale_per_head; ptr key_offset key_gain"""
+    ptr k_scale v_scale; i32 k_scale_per_head v_scale_per_head;
+    ptr key_offset key_gain value_gain"""
 )
 ExpandArgs = _struct(
     """i32 span_count; ptr cache spans page_table; i64 page_table_stride; i32 requests max_pages;
@@ -49,11 +50,12 @@ ExpandArgs = _struct(
 AttentionArgs = _struct(
     """i32 requests; ptr cache q out lse page_table; i64 page_table_stride;
     i32 max_pages max_q_len; ptr seq_lens q_starts k v slots; f32 scale softcap;
-    i32 non_causal window; ptr causal sinks tree_mask; i32 batch_invariant reserved"""
+    i32 non_causal window; ptr causal sinks tree_mask; i32 batch_invariant reserved;
+    i32 window_ahead attention_chunk; ptr spans; i32 max_spans spans_in_window; ptr alibi_slopes"""
 )
 AttentionShape = _struct(
     """i32 format q_heads kv_heads head_dim max_requests; i64 max_tokens;
-    i32 batch_invariant reserved"""
+    i32 batch_invariant reserved; i64 v_head_dim"""
 )
 MergeArgs = _struct("i32 reserved; ptr out_a lse_a out_b lse_b out lse")
 CalibrationSums = _struct("i32 kv_heads head_dim reserved; i64 key_count query_count; ptr sums")

@@ -58,8 +58,15 @@ class KvScales:
         )
 
     def layer(
-        self, key: str, *, kv_heads: int, head_dim: int, engine_name: str | None = None
+        self,
+        key: str,
+        *,
+        kv_heads: int,
+        head_dim: int,
+        v_head_dim: int | None = None,
+        engine_name: str | None = None,
     ) -> thrud.Calibration:
+        """It has no value gain, whatever `v_head_dim` is."""
         name = self._find(key, engine_name)
         try:
             amax = torch.tensor(self._layers[name]["k"], dtype=torch.float32, device="cpu")

@@ -42,15 +42,15 @@ class AttentionLayer:
 
     def token_bytes(self, format: str) -> int:
         """What a token's K and V take in the layer's cache."""
-        return self.kv_heads * head_bytes(format, self.head_dim)
+        return self.kv_heads * head_bytes(format, self.head_dim, self.value_dim)
 
 
 PAGE_UNIT = 16  # A page holds a multiple of this many tokens.
 
 
-def head_bytes(format: str, head_dim: int) -> int:
+def head_bytes(format: str, head_dim: int, v_head_dim: int | None = None) -> int:
     """For one token of one KV head, K and V together."""
-    return thrud.page_bytes(format, PAGE_UNIT, 1, head_dim) // PAGE_UNIT
+    return thrud.page_bytes(format, PAGE_UNIT, 1, head_dim, v_head_dim=v_head_dim) // PAGE_UNIT
 
 
 def proportional_bytes(format: str, head_dim: int, other_dims: Iterable[int]) -> int:
@@ -67,15 +67,16 @@ def obstacle(layer: AttentionLayer, format: str) -> str | None:
         if feature in layer.features:
             return feature.value
     served = thrud.head_dims(format)  # The limits on shapes are the C library's.
-    if layer.head_dim not in served:
-        return f"head size {layer.head_dim} (only {', '.join(map(str, served))})"
+    for name, size in ("head size", layer.head_dim), ("value head size", layer.value_dim):
+        if size is not None and size not in served:
+            return f"{name} {size} (only {', '.join(map(str, served))})"
     try:
         thrud.check_layer(
             format,
             q_heads=layer.q_heads,
             kv_heads=layer.kv_heads,
             head_dim=layer.head_dim,
-            v_head_dim=layer.value_dim or layer.head_dim,
+            v_head_dim=layer.value_dim,
         )
     except ValueError as error:
         return f"these heads ({error})"

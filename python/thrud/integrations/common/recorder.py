@@ -1,4 +1,4 @@
-"""Collects a layer's q and k during calibration, when its packed cache is not yet fit for use."""
+"""Collects a layer's q, k and v during calibration, while its packed cache is not fit for use."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,9 @@ class Recorder:
 
     def __init__(self, cache: thrud.PagedCache) -> None:
         self._cache = cache
-        self._sums = thrud.CalibrationSums(cache.kv_heads, cache.head_dim, device=cache.device)
+        self._sums = thrud.CalibrationSums(
+            cache.kv_heads, cache.head_dim, v_head_dim=cache.v_head_dim, device=cache.device
+        )
 
     def begin_step(self, placement: Placement, page_size: int, kernel_page_size: int) -> None:
         """If any backend needs smaller pages, vLLM cuts each up, and page tables name the parts."""
@@ -42,7 +44,7 @@ class Recorder:
         k, v, snippet, position = k[real], v[real], snippet[real], position[real]
         self._cache.append(k, v, snippet * span + position)
         self._lengths.scatter_reduce_(0, snippet, position + 1, "amax")
-        self._sums.add(k=k)
+        self._sums.add(k=k, v=v)
 
     def context_for(
         self, q: Tensor, q_starts: Tensor, page_table: Tensor

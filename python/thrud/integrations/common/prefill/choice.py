@@ -67,6 +67,8 @@ def choose(
     """
     if mode == "thrud":
         return Choice(None, "Thrud's kernel, as THRUD_PREFILL asks")
+    if shape.attention_chunk or shape.has_alibi:
+        return Choice(None, "Thrud's kernel: no dense kernel is given chunked attention or ALiBi")
     if shape.softcap and thrud.is_packed(shape.format):
         return Choice(None, "Thrud's kernel: a softcap needs the keys' offsets in full precision")
 

@@ -21,6 +21,13 @@ class LayerShape(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     has_sinks: bool = False
+    v_head_dim: int | None = None  # By default head_dim.
+    attention_chunk: int | None = None
+    has_alibi: bool = False
+
+    @property
+    def value_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
 
 
 class Sequences(NamedTuple):

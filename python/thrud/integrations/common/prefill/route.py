@@ -1,6 +1,7 @@
 """Attention for a step whose long chunks go to a dense kernel."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, groupby
 from typing import NamedTuple
@@ -38,8 +39,19 @@ def limits_for(shape: LayerShape, kernel: DenseKernel, most_tokens: int = 1 << 3
 
 
 def _token_and_row_bytes(shape: LayerShape) -> tuple[int, int]:
-    head_bytes = shape.head_dim * shape.dtype.itemsize
-    return 2 * shape.kv_heads * head_bytes, shape.q_heads * head_bytes
+    """Of a token's K and V, and of a row of q or of the output, whichever is wider."""
+    dims, size = (shape.head_dim, shape.value_dim), shape.dtype.itemsize
+    return shape.kv_heads * sum(dims) * size, shape.q_heads * max(dims) * size
+
+
+def keys_and_values(
+    shape: LayerShape, make: Callable[[int], Tensor], *outer: int
+) -> tuple[Tensor, Tensor]:
+    """Contiguous K and V, each [*outer, kv_heads, its dim], from one call of `make(elements)`."""
+    heads = math.prod(outer) * shape.kv_heads
+    sizes = [heads * shape.head_dim, heads * shape.value_dim]
+    k, v = make(sum(sizes)).split_with_sizes(sizes)
+    return k.view(*outer, shape.kv_heads, -1), v.view(*outer, shape.kv_heads, -1)
 
 
 class _OwnCall(NamedTuple):
@@ -95,7 +107,7 @@ class Route:
         """Plans a causal step, or returns None if all of it is best left to Thrud's kernel.
 
         The first two are the host's copies of `q_starts` and `seq_lens`. They need be exact only
-        for requests of `min_rows` or more.
+        for requests of `min_rows` or more. A step with bidirectional spans must not be planned.
         """
         starts = list(accumulate(row_counts, initial=0))
         requests = list(map(Prompt, range(len(lengths)), starts, row_counts, lengths))
@@ -166,7 +178,7 @@ class Route:
             assert pages is not None
             k, v = pages
         else:  # Always the same size, so that torch's allocator reuses one block.
-            k, v = q.new_empty(2, self.limits.slab_tokens, shape.kv_heads, shape.head_dim)
+            k, v = keys_and_values(shape, q.new_empty, self.limits.slab_tokens)
         for rows, calls in plan.dense:
             self._attend_rows(calls, plan.page_table, q[rows], cache, k, v, out[rows], sinks)
         if plan.end_row < len(out):

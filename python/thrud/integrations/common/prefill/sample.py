@@ -1,5 +1,6 @@
 """A random step, on which a route is compared with Thrud's own kernel."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -9,7 +10,7 @@ from torch import Tensor
 
 import thrud
 from thrud.integrations.common.prefill.kernel import LayerShape
-from thrud.integrations.common.prefill.route import Route
+from thrud.integrations.common.prefill.route import Route, keys_and_values
 
 # Wide enough that a wrong mask or scale changes the output well past the rounding.
 _LOGIT_SPREAD = 2
@@ -30,22 +31,28 @@ class Sample:
 
         width = -(-max(lengths) // page_size)
         pages = torch.randperm(len(lengths) * width, generator=generator, device=device)
-        heads = shape.kv_heads, shape.head_dim
         self._pages: Sequence[Tensor] | None = None
         if shape.format in _SIXTEEN_BIT:
-            size, dtype = (2, len(pages), page_size, *heads), _SIXTEEN_BIT[shape.format]
-            self._pages = torch.full(size, torch.nan, dtype=dtype, device=device).unbind()
+            empty = functools.partial(torch.empty, dtype=_SIXTEEN_BIT[shape.format], device=device)
+            sides = keys_and_values(shape, empty, len(pages), page_size)
+            self._pages = [side.fill_(torch.nan) for side in sides]
             self._cache = thrud.PagedCache.wrap(*self._pages)
         else:
             self._cache = thrud.PagedCache(
-                len(pages), page_size, *heads, format=shape.format, device=device
+                len(pages),
+                page_size,
+                shape.kv_heads,
+                shape.head_dim,
+                v_head_dim=shape.v_head_dim,
+                format=shape.format,
+                device=device,
             )
             self._cache.data.fill_(0xFF)
         self._page_table = pages.view(-1, width).int()
         self._seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
         for table, length in zip(self._page_table.long(), lengths, strict=True):
             slots = table[:, None] * page_size + torch.arange(page_size, device=device)
-            k, v = normal(2, length, *heads)
+            k, v = keys_and_values(shape, normal, length)
             self._cache.append(k, v, slots.flatten()[:length])
 
         self._q = normal(most_rows, shape.q_heads, shape.head_dim)
@@ -58,7 +65,7 @@ class Sample:
         starts = list(accumulate(row_counts, initial=0))
         q_starts = torch.tensor(starts, dtype=torch.int32, device=shape.device)
         q = self._q[: starts[-1]]
-        out = torch.full_like(q, torch.nan)
+        out = q.new_full((*q.shape[:2], shape.value_dim), torch.nan)
         batch = self._page_table, self._seq_lens
         plan = route and route.plan(row_counts, self._lengths, *batch, q_starts)
 
