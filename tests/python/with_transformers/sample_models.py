@@ -13,6 +13,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 VOCAB = 256
 WINDOW = 20
+CHUNK = 16
 
 _COMMON = {
     "vocab_size": VOCAB,
@@ -70,13 +71,36 @@ RARER_FAMILIES = {
         "activation_sparsity_pattern": [0.0] * 4,
     },
 }
+# Those with rarer head dims.
+HEAD_FAMILIES = {
+    "phi": {"head_dim": 80, "hidden_size": 160, "num_attention_heads": 2},
+    "phi3": {"head_dim": 96},
+    "mimo_v2_flash": {
+        "head_dim": 192,
+        "v_head_dim": 128,
+        "num_key_value_heads": 1,  # Its window layers have twice as many.
+        "sliding_window": WINDOW,
+        "mlp_layer_types": ["dense", "dense"],
+    },
+    # Its full-attention layers have a head dim of 512.
+    "gemma4_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": WINDOW,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+    },
+}
+_LLAMA4 = {"attention_chunk_size": CHUNK, "no_rope_layers": [1, 0]}
+_LLAMA4 |= {"num_local_experts": 1, "intermediate_size_mlp": 64}
+_SETTINGS = FAMILIES | RARER_FAMILIES | HEAD_FAMILIES | {"llama4_text": _LLAMA4}
 
 
 def random_model(family, *, seed=0, **settings):
     """A float32 model on transformers' plain ("eager") attention, the same for the same seed."""
-    config = transformers.AutoConfig.for_model(
-        family, **{**_COMMON, **(FAMILIES | RARER_FAMILIES).get(family, {}), **settings}
-    )
+    settings = {**_COMMON, **_SETTINGS.get(family, {}), **settings}
+    if family == "falcon":  # Its config works this out, and cannot be told it.
+        del settings["head_dim"]
+    config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
@@ -84,6 +108,9 @@ def random_model(family, *, seed=0, **settings):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             torch.nn.init.normal_(parameter, mean=2.0)
+        elif family == "gemma4_text" and name.endswith("q_norm.weight"):
+            # The model has no softmax scale, and learns one here.
+            torch.nn.init.constant_(parameter, len(parameter) ** -0.5)
     return model.eval()
 
 

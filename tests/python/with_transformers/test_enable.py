@@ -133,11 +133,12 @@ def bert():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: random_model("qwen3", head_dim=96), "Qwen3ForCausalLM: .*head size 96"),
+        (lambda: random_model("qwen3", head_dim=72), "Qwen3ForCausalLM: .*head size 72"),
         (lambda: random_model("bloom"), "BloomForCausalLM: .*AttentionInterface"),
         (lambda: random_model("mamba"), "MambaForCausalLM: it has no attention"),
-        (lambda: random_model("diffllama"), "DiffLlamaForCausalLM: "),
-        (lambda: random_model("llama4_text"), "Llama4ForCausalLM: .*chunked"),
+        (lambda: random_model("diffllama"), "DiffLlamaForCausalLM: .*attends more than once"),
+        (lambda: random_model("doge"), "DogeForCausalLM: the model works on its attention mask"),
+        (lambda: random_model("jetmoe"), "JetMoeForCausalLM: the model works on K or V"),
         (t5, "T5ForConditionalGeneration: .*encoder-decoder"),
         (bert, "BertModel: .*encoder attention"),
     ],

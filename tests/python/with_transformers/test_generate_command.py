@@ -122,6 +122,13 @@ def test_an_incomplete_folder_is_named(run, folder, tmp_path, missing, message):
     assert str(tmp_path) in error
 
 
+def test_a_damaged_calibration_is_named_before_the_weights_load(run, folder, tmp_path, monkeypatch):
+    (damaged := tmp_path / "calibration.safetensors").write_bytes(b"cut short")
+    monkeypatch.setenv("THRUD_CALIBRATION", str(damaged))
+    monkeypatch.delattr("thrud.tools.generate.reply.load_model")
+    assert run(folder, PROMPT)[0].startswith(f"thrud: {damaged}")
+
+
 def test_an_unknown_model_is_named_before_torch_is_imported(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     command = [sys.executable, "-X", "importtime", "-m", "thrud"]

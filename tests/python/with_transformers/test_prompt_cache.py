@@ -103,8 +103,8 @@ def test_another_model_format_or_calibration_is_refused(model, path):
 
 def test_a_later_version_and_a_changed_byte_are_refused(model, path):
     content = path.read_bytes()
-    path.write_bytes(content.replace(b'"version":"1"', b'"version":"2"'))
-    with pytest.raises(ValueError, match="has version 2"):
+    path.write_bytes(content.replace(b'"version":"2"', b'"version":"3"'))
+    with pytest.raises(ValueError, match="has version 3"):
         load_cache(model, path)
     path.write_bytes(content[:-100] + bytes([content[-100] ^ 1]) + content[-99:])
     with pytest.raises(ValueError, match="checksum"):

@@ -29,7 +29,7 @@ def paged_attention(
     attention_mask: object,
     **options: Any,
 ) -> tuple[torch.Tensor, Any]:
-    """Takes [batch, heads, tokens, head_dim], and returns [batch, tokens, heads, head_dim]."""
+    """Takes [batch, heads, tokens, head_dim], and returns [batch, tokens, heads, v_head_dim]."""
     storage, stock = getattr(module, STORAGE, None), getattr(module, STOCK_ATTENTION, None)
     if storage is None and stock is None:
         raise ValueError(
@@ -71,11 +71,12 @@ def attend(
     if new.k.shape[2] != step.tokens or query.shape[2] > step.tokens:
         raise UnsupportedError("Thrud cannot attend to another sequence than the queries' own")
     dtype = _kernel_dtype(query, storage.format)
-    sinks = options.get("s_aux")
+    sinks, slopes = options.get("s_aux"), step.alibi_slopes
     logits = {
         "scale": options.get("scaling"),
         "softcap": options.get("softcap"),
         "sinks": None if sinks is None else sinks.detach().float(),
+        "alibi_slopes": None if slopes is None else slopes.to(query.device),
     }
 
     appended: dict[str, Any] = {}
@@ -102,8 +103,8 @@ def _attend_rows(
     appended: dict[str, Any],
     logits: dict[str, Any],
 ) -> torch.Tensor:
-    batch, q_heads, tokens, head_dim = query.shape
-    if tokens < step.tokens and step.runs is not None:  # Runs are laid over the whole step.
+    batch, q_heads, tokens, _ = query.shape
+    if tokens < step.tokens and step.spans is not None:  # Runs are laid over the whole step.
         query = torch.nn.functional.pad(query, (0, 0, step.tokens - tokens, 0))
         return _attend_rows(query, dtype, pages, plan, step, appended, logits)[:, -tokens:]
     if tokens < step.tokens:
@@ -112,10 +113,10 @@ def _attend_rows(
 
     q = _real_rows(query, dtype, plan)
     out: torch.Tensor
-    if step.runs is not None:
+    if step.spans is not None:
         if appended:
             pages.append(**appended)
-        out = attend_runs(q, pages, plan, step.runs, logits)
+        out = attend_runs(q, pages, plan, step.spans, logits)
     elif (dense := attend_densely(q, pages, plan, appended, logits)) is not None:
         out = dense
     else:
@@ -127,12 +128,13 @@ def _attend_rows(
             q_starts=plan.q_starts,
             max_q_len=tokens,
             window=plan.window,
+            attention_chunk=plan.chunk,
             **appended,
             **logits,
         )
     if plan.real_tokens is not None:
-        out = out.new_zeros(batch * tokens, q_heads, head_dim).index_copy_(0, plan.real_tokens, out)
-    return out.view(batch, tokens, q_heads, head_dim)
+        out = out.new_zeros(batch * tokens, *out.shape[1:]).index_copy_(0, plan.real_tokens, out)
+    return out.view(batch, tokens, q_heads, pages.v_head_dim)
 
 
 def _real_rows(states: torch.Tensor, dtype: torch.dtype, plan: Plan) -> torch.Tensor:

@@ -9,7 +9,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from thrud import Calibration, PagedCache, UnsupportedError
 from thrud.integrations.transformers.layout import PAGE_SIZE, Layout, Plan, host_tensor
-from thrud.integrations.transformers.step import Step
+from thrud.integrations.transformers.step import NotATensorError, Step
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Storage:
     format: str
     kv_heads: int
     head_dim: int
+    v_head_dim: int
     calibration: Calibration | None
 
     def allocate(self, num_pages: int, device: torch.device) -> PagedCache:
@@ -27,6 +28,7 @@ class Storage:
             PAGE_SIZE,
             self.kv_heads,
             self.head_dim,
+            v_head_dim=self.v_head_dim,
             format=self.format,
             device=device,
             calibration=self.calibration,
@@ -53,8 +55,9 @@ class NewTokens:
         return self
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"K and V are in Thrud's pages, which only Thrud's attention reads (.{name} was used)"
+        raise NotATensorError(
+            f"the model works on K or V after caching them (.{name}), but they are in Thrud's "
+            "pages, which only Thrud's attention reads"
         )
 
 

@@ -20,7 +20,6 @@ from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers.attention import attend, require_step, token_rows
 from thrud.integrations.transformers.cache import NewTokens, PagedLayer, Storage
 from thrud.integrations.transformers.fallback import attend_as_stock, stock_attention
-from thrud.integrations.transformers.step import Step
 
 CALIBRATING = "thrud_calibration"
 
@@ -155,24 +154,24 @@ def calibrating_attention(
     attention_mask: object,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Fits the module's storage to its q and k, then attends as it will from now on."""
+    """Fits the module's storage to its q, k and v, then attends as it will from now on."""
     run, step = _run.get(), require_step(attention_mask)
     if module in run.found.served or module in run.found.obstacles:
         raise UnsupportedError("a layer attends more than once in a forward call")
-    if step.runs is not None:
+    if step.spans is not None:
         raise UnsupportedError("its attention over text is not causal")
     done = (getattr(module, "layer_idx", None) or 0) + 1
     run.progress.update(done - run.layers_done)
     run.layers_done = done
 
-    if reason := _obstacle(query, key, value, step, options, run.recipe.format):
+    if reason := _obstacle(query, key, value, options, run.recipe.format):
         run.found.obstacles[module] = reason
         attention = stock_attention(module, run.recipe.stock)
         return attend_as_stock(attention, module, query, key, value, step, options)
     # A layer that shares an earlier one's K and V is given the very same tensor.
     storage = next((shared for earlier, shared in run.keys if earlier is key), None)
     if storage is None:
-        storage = _fit(module, query, key, run.recipe)
+        storage = _fit(module, query, key, value, run.recipe)
         run.keys.append((key, storage))
     run.found.served[module] = storage
     return attend(NewTokens(PagedLayer(), key, value), storage, query, step, options), None
@@ -182,7 +181,6 @@ def _obstacle(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    step: Step,
     options: dict[str, Any],
     format: str,
 ) -> str | None:
@@ -190,21 +188,24 @@ def _obstacle(
     for name, option in options.items():
         if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS:
             return f"attention that takes {name}"
-    if step.is_chunked:
-        return "chunked attention"
     layer = AttentionLayer(query.shape[1], key.shape[1], key.shape[3], value.shape[3])
     return obstacle(layer, format)
 
 
 def _fit(
-    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, recipe: Recipe
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    recipe: Recipe,
 ) -> Storage:
-    _, kv_heads, _, head_dim = key.shape
+    kv_heads, head_dim, v_head_dim = key.shape[1], key.shape[3], value.shape[3]
     calibration = None
     if recipe.file is not None:
-        calibration = recipe.file.layer(layer_key(module), kv_heads=kv_heads, head_dim=head_dim)
-    elif thrud.is_packed(recipe.format):
-        calibration = thrud.Calibration.fit(
-            token_rows(query, torch.float32), token_rows(key, torch.float32)
+        calibration = recipe.file.layer(
+            layer_key(module), kv_heads=kv_heads, head_dim=head_dim, v_head_dim=v_head_dim
         )
-    return Storage(recipe.format, kv_heads, head_dim, calibration)
+    elif thrud.is_packed(recipe.format):
+        q, k, v = (token_rows(states, torch.float32) for states in (query, key, value))
+        calibration = thrud.Calibration.fit(q, k, v)
+    return Storage(recipe.format, kv_heads, head_dim, v_head_dim, calibration)

@@ -5,6 +5,7 @@ is never stored: a row's real tokens lie end to end. Page p of row r is page `p 
 there is no allocator, and a cache grows at its end.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
     seq_lens: torch.Tensor
     q_starts: torch.Tensor | None
     window: int | None
+    chunk: int | None  # Only if the page table may span more than one chunk.
     # For each row, where the host knows them: its real new tokens, and its `seq_lens`.
     new_tokens: list[int] | None = None
     lengths: list[int] | None = None
@@ -76,11 +78,17 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def chunk_period(chunk: int) -> int:
+    """Attention counts chunks from a page table's start, so it moves by multiples of this."""
+    return math.lcm(chunk, PAGE_SIZE)
+
+
 def plan_step(
     before: Layout,
     real: tuple[bytes, ...],
     *,
     window: int | None,
+    chunk: int | None,
     may_drop: bool,
     device: torch.device,
 ) -> Change:
@@ -91,7 +99,7 @@ def plan_step(
     check_extends(before, real)
     past = [row.count(1) for row in before.real]
     total = [row.count(1) for row in real]
-    dropped = _dropped_pages(before, past, window, may_drop)
+    dropped = _dropped_pages(before, past, window, chunk, may_drop)
     lengths = [count - pages * PAGE_SIZE for count, pages in zip(total, dropped, strict=True)]
 
     pages_per_row, kept_pages = before.pages_per_row, None
@@ -123,7 +131,8 @@ def plan_step(
         page_table=page_ids.view(pages_per_row, rows).T.contiguous(),
         seq_lens=seq_lens.to(device, torch.int32),
         q_starts=q_starts,
-        window=window,
+        window=None if chunk else window,
+        chunk=chunk if chunk and max(lengths) > chunk else None,
         new_tokens=[after - earlier for after, earlier in zip(total, past, strict=True)],
         lengths=lengths,
     )
@@ -141,18 +150,22 @@ def check_extends(before: Layout, real: tuple[bytes, ...]) -> None:
 
 
 def _dropped_pages(
-    before: Layout, past: list[int], window: int | None, may_drop: bool
+    before: Layout, past: list[int], window: int | None, chunk: int | None, may_drop: bool
 ) -> tuple[int, ...]:
     if window is None:
         return before.dropped_pages
-    unseen = tuple(max(0, count - window + 1) // PAGE_SIZE for count in past)
+    if chunk is None:
+        unseen = tuple(max(0, count - window + 1) // PAGE_SIZE for count in past)
+    else:
+        unseen = tuple((count - count % chunk_period(chunk)) // PAGE_SIZE for count in past)
     gains = [now - then for now, then in zip(unseen, before.dropped_pages, strict=True)]
     if min(gains) < 0:
         raise UnsupportedError(
             "the cache was cropped back to tokens that had left the sliding window; call its "
             "activate_past_recording() before adding tokens that may be cropped"
         )
-    worth_a_copy = 4 * max(gains) >= before.pages_per_row
+    # Once earlier chunks are gone, attention needs no chunk mask.
+    worth_a_copy = chunk is not None or 4 * max(gains) >= before.pages_per_row
     return unseen if may_drop and worth_a_copy else before.dropped_pages
 
 

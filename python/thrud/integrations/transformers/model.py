@@ -80,7 +80,7 @@ def enable(
     for name, flag in (("linear", linear), ("fallback", fallback)):
         if flag not in (True, False):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
-    file = _named_file(calibration, format)
+    file = named_calibration(calibration, format)
     with _all_or_nothing(model) as undo:
         found = _switch(pretrained, format, tokenizer, undo, file=file, fallback=fallback)
         swap(pretrained, linear, lm_head, tokenizer, undo)
@@ -129,7 +129,10 @@ def fit_layers(
     return {layer_key(module): s.calibration for module, s in storages.items() if s.calibration}
 
 
-def _named_file(path: str | os.PathLike[str] | None, format: str) -> calibration_file.Source | None:
+def named_calibration(
+    path: str | os.PathLike[str] | None, format: str
+) -> calibration_file.Source | None:
+    """Opens the file that `path`, or else THRUD_CALIBRATION, names."""
     if not thrud.is_packed(format):
         if path is not None:
             raise ValueError(f"format {format} takes no calibration: only packed formats do")
@@ -220,9 +223,7 @@ def _check(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
     if not hasattr(decoder.config, "num_attention_heads"):
         raise UnsupportedError("it has no attention layer that keeps K and V")
     features = {f for layer in attention_layers(model.config).values() for f in layer.features}
-    if Feature.IMAGE_SPANS in features:  # PaliGemma's config calls its whole decoder bidirectional.
-        features -= {Feature.IMAGE_SPANS, Feature.ENCODER}
-    for feature in Feature:
+    for feature in (Feature.LATENT, Feature.SPARSE, Feature.ENCODER, Feature.CROSS):
         if feature in features:
             raise UnsupportedError(f"it has {feature.value}")
     if not hasattr(model, "hf_device_map"):

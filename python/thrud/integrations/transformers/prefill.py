@@ -59,6 +59,9 @@ def attend_densely(
         window=plan.window,
         softcap=logits["softcap"],
         has_sinks=logits["sinks"] is not None,
+        v_head_dim=pages.v_head_dim,
+        attention_chunk=plan.chunk,
+        has_alibi=logits["alibi_slopes"] is not None,
     )
     route = _route(shape, parse_mode(os.environ.get("THRUD_PREFILL")))
     tensors = plan.page_table, plan.seq_lens, plan.q_starts
@@ -66,7 +69,7 @@ def attend_densely(
         return None
     if appended:
         pages.append(**appended)
-    out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    out = q.new_empty(*q.shape[:2], pages.v_head_dim)
     route.attend(calls, q, pages, out, sinks=logits["sinks"])
     return out
 

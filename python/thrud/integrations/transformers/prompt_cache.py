@@ -3,6 +3,7 @@
 docs/transformers.md gives the format.
 """
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -27,7 +28,7 @@ from thrud.integrations.transformers.layout import Layout, host_tensor, pages_fo
 from thrud.integrations.transformers.static import StaticPagedLayer
 
 FORMAT = "thrud.prompt_cache"
-VERSION = 1
+VERSION = 2  # Version 1 had no value gains.
 
 # Fitting again on another machine moves a calibration a little, as bf16's rounding does.
 _CALIBRATION_TOLERANCE = 0.02
@@ -117,8 +118,8 @@ def _read(path: str) -> tuple[Tensors, dict[str, str]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError("it is not a Thrud prompt cache")
-            if (version := metadata.get("version")) != str(VERSION):
-                raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+            if (version := metadata.get("version")) not in ("1", str(VERSION)):
+                raise ValueError(f"it has version {version}, and this release reads 1 to {VERSION}")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is cut short, or not safetensors ({error})") from None
@@ -159,6 +160,8 @@ def _saved_tensors(layer: Any) -> Iterator[tuple[str, Tensor]]:
         yield "sizes", host_tensor([columns, pages_per_row])
         if calibration := layer.pages.calibration:
             yield from (("offset", calibration.offset), ("gain", calibration.gain))
+            if calibration.value_gain is not None:
+                yield "value_gain", calibration.value_gain
     elif getattr(layer, "keys", None) is not None:
         if layer.is_compileable:
             raise thrud.UnsupportedError("a static cache with stock layers cannot be saved")
@@ -178,7 +181,8 @@ def _saved_tensors(layer: Any) -> Iterator[tuple[str, Tensor]]:
 def _restore_pages(layer: PagedLayer, own: Tensors, ours: Storage, device: torch.device) -> None:
     calibration = ours.calibration
     if calibration is not None:
-        theirs = thrud.Calibration(own["offset"], own["gain"])
+        # Value gains are not compared: each is a power of two, which another fit may round away.
+        theirs = thrud.Calibration(own["offset"], own["gain"], own.get("value_gain"))
         for a, b in ((theirs.offset, calibration.offset), (theirs.gain, calibration.gain)):
             if a.shape != b.shape or (a - b).norm() > _CALIBRATION_TOLERANCE * b.norm():
                 raise ValueError("it was made with another calibration")
@@ -186,7 +190,7 @@ def _restore_pages(layer: PagedLayer, own: Tensors, ours: Storage, device: torch
     columns, pages_per_row = own["sizes"].tolist()
     real = tuple(row.tobytes() for row in own["real"].numpy())
     layout = Layout(real, tuple(own["dropped_pages"].tolist()), pages_per_row)
-    storage = Storage(ours.format, ours.kv_heads, ours.head_dim, calibration)
+    storage = dataclasses.replace(ours, calibration=calibration)
     layer.allocate(storage, layout, device).data[: len(own["pages"])].copy_(own["pages"])
     if isinstance(layer, StaticPagedLayer):
         layer.cumulative_length.fill_(columns)

@@ -1,4 +1,4 @@
-"""Spans of tokens that all see each other, as an image's do in Gemma 3 and PaliGemma.
+"""Spans of tokens that all see each other, as an image's do in Gemma 3, Gemma 4 and PaliGemma.
 
 Such a step is cut into runs, and each run is a request of its own over its row's pages. The request
 ends where the run does, so a run that is not causal sees all of itself and nothing later.
@@ -15,47 +15,70 @@ import thrud
 from thrud import UnsupportedError
 from thrud.integrations.transformers.layout import Plan, host_tensor
 
+_UNKNOWN_PATTERN = (
+    "the attention pattern is not causal, nor made of spans that see themselves whole; "
+    "several sequences packed into one row by position_ids are not supported"
+)
+
 
 class Run(NamedTuple):
     row: int
     tokens: int  # Without padding.
     later_tokens: int  # The same, between the run's end and the step's.
     causal: bool
-    windowed: bool
 
 
-def find_runs(
+class Spans(NamedTuple):
+    runs: list[Run]
+    in_window: bool  # The window hides a span's early tokens, as in Gemma but not in PaliGemma.
+    needs_window: bool  # False for a first step in which the window hides nothing.
+
+
+def find_spans(
     arguments: dict[str, Any], real: tuple[bytes, ...]
-) -> tuple[int | None, list[Run] | None]:
-    """Reads a mask's pattern. Returns its window, and its runs unless it is plainly causal."""
-    columns = len(real[0])
+) -> tuple[int | None, Spans | None]:
+    """Reads a mask's pattern. Returns its window, and its spans unless it is plainly causal."""
+    wanted, queries, keys = _pattern(arguments, len(real[0]))
+    first = len(keys) - len(queries)
+    causal, in_span, runs = keys <= queries, torch.zeros_like(wanted), []
+    for row, flags in enumerate(real):
+        for start, end, is_causal in _cut(wanted[row], first):
+            in_span[row, start - first : end - first, start:end] = not is_causal
+            runs.append(Run(row, flags.count(1, start, end), flags.count(1, end), is_causal))
+
+    # Gemma 3 lays its window over the pattern, and names it only in the config.
+    named = arguments.get("local_size")
+    window = named or getattr(arguments.get("config"), "sliding_window", None)
+    near = keys > queries - (window or len(keys))
+    hides_nothing = torch.equal(wanted, causal | in_span)
+    in_window = torch.equal(wanted, (causal | in_span) & near)
+    if not in_window and hides_nothing and not named:
+        window = None
+    elif not in_window and not torch.equal(wanted, (causal & near) | in_span):
+        raise UnsupportedError(_UNKNOWN_PATTERN)
+    if all(run.causal for run in runs):
+        return window, None
+    return window, Spans(runs, in_window, needs_window=first > 0 or not hides_nothing)
+
+
+def check_chunks(arguments: dict[str, Any], real: tuple[bytes, ...], chunk: int) -> None:
+    """Refuses a chunked mask that has another pattern laid over it."""
+    wanted, queries, keys = _pattern(arguments, len(real[0]))
+    for seen, flags in zip(wanted, real, strict=True):
+        padding = len(flags) - len(flags.lstrip(b"\0"))
+        in_chunk = (keys - padding) // chunk == (queries - padding) // chunk
+        if not torch.equal(seen, (keys <= queries) & in_chunk):
+            raise UnsupportedError(_UNKNOWN_PATTERN)
+
+
+def _pattern(arguments: dict[str, Any], columns: int) -> tuple[torch.Tensor, ...]:
+    """The mask without its padding, as [rows, tokens, columns], and the columns of its two axes."""
     first = columns - arguments["q_length"]
     whole = {"q_offset": first, "kv_offset": 0, "kv_length": columns, "attention_mask": None}
     wanted = masking_utils.sdpa_mask(**{**arguments, **whole, "allow_is_bidirectional_skip": False})
     assert wanted is not None
-    # Gemma 3 lays its window over the pattern, and names it only in the config.
-    named = arguments.get("local_size")
-    window = named or getattr(arguments.get("config"), "sliding_window", None)
-
-    runs, fit_window, fit_none = [], [], []
-    for row, (seen, flags) in enumerate(zip(wanted[:, 0], real, strict=True)):
-        for start, end, causal in _cut(seen, first):
-            part = seen[start - first : end - first]
-            fit_window.append(window is not None and _matches(part, start, causal, window))
-            fit_none.append(_matches(part, start, causal, columns))
-            counts = flags.count(1, start, end), flags.count(1, end)
-            runs.append(Run(row, *counts, causal, fit_window[-1]))
-    # A span may see past its layer's window only at the start, before any page has been dropped.
-    fits = all(fit_window) or (first == 0 and all(map(max, fit_window, fit_none)))
-    if not named and all(fit_none) and not all(fit_window):
-        window = None
-    elif not fits:
-        raise UnsupportedError(
-            "the attention pattern is not causal, nor made of spans that see themselves whole; "
-            "several sequences packed into one row by position_ids are not supported"
-        )
-    plain = all(run.causal and (run.windowed or window is None) for run in runs)
-    return window, None if plain else runs
+    keys = torch.arange(columns, device=wanted.device)
+    return wanted[:, 0], keys[first:, None], keys
 
 
 def _cut(seen: torch.Tensor, first: int) -> Iterator[tuple[int, int, bool]]:
@@ -73,34 +96,30 @@ def _cut(seen: torch.Tensor, first: int) -> Iterator[tuple[int, int, bool]]:
         yield start, seen.shape[1], True
 
 
-def _matches(part: torch.Tensor, start: int, causal: bool, window: int) -> bool:
-    served = torch.ones_like(part).tril(start if causal else start + window - 1)
-    served[:, start + len(part) :] = False
-    return len(part) > 0 and torch.equal(part, served.triu(start - window + 1))
-
-
 @torch.compiler.disable(reason="Thrud plans bidirectional spans on the host")  # type: ignore[untyped-decorator]
 def attend_runs(
-    q: torch.Tensor, pages: thrud.PagedCache, plan: Plan, runs: list[Run], options: dict[str, Any]
+    q: torch.Tensor, pages: thrud.PagedCache, plan: Plan, spans: Spans, logits: dict[str, Any]
 ) -> torch.Tensor:
     """For a step whose K and V are in the pages."""
-    row, tokens, later, causal, windowed = (
-        host_tensor(field).to(q.device) for field in zip(*runs, strict=True)
+    row, tokens, later, causal = (
+        host_tensor(field).to(q.device) for field in zip(*spans.runs, strict=True)
     )
-    q_starts = torch.nn.functional.pad(tokens.cumsum(0), (1, 0)).int()
     lengths = plan.seq_lens[row] - later
-    out = torch.zeros_like(q)
-    # A call has one window. In each call the other runs have no keys, and so give zeros.
-    for has_window in {run.windowed for run in runs}:
-        out += thrud.attention(
-            q,
-            pages,
-            plan.page_table[row],
-            (lengths * (windowed == has_window)).int(),
-            q_starts=q_starts,
-            max_q_len=max(run.tokens for run in runs),
-            causal=causal.bool(),
-            window=plan.window if has_window else None,
-            **options,
-        )
-    return out
+    window = plan.window if spans.needs_window else None
+    masks: dict[str, Any] = {"causal": causal.bool()}
+    # That needs none of the rare masks, and so keeps a GPU's lean kernels. But the window would
+    # cut a longer span at both ends.
+    if window is not None and any(run.tokens > window for run in spans.runs if not run.causal):
+        bounds = torch.stack([lengths - tokens * (1 - causal), lengths], dim=1)
+        masks = {"spans": bounds[:, None].int(), "spans_in_window": spans.in_window}
+    return thrud.attention(
+        q,
+        pages,
+        plan.page_table[row],
+        lengths.int(),
+        q_starts=torch.nn.functional.pad(tokens.cumsum(0), (1, 0)).int(),
+        max_q_len=max(run.tokens for run in spans.runs),
+        window=window,
+        **masks,
+        **logits,
+    )

@@ -15,6 +15,7 @@ from thrud.integrations.transformers.layout import (
     Layout,
     Plan,
     check_extends,
+    chunk_period,
     pack,
     pages_for,
 )
@@ -116,8 +117,15 @@ class StaticPagedLayer(PagedLayer):
     def _plan(self, step: Step, pages: PagedCache) -> Plan:
         past, is_real = (counts.to(pages.device) for counts in step.counts())
         pages_per_row, counts = pages.num_pages // step.rows, is_real.sum(1)
-        first_page = self._first_page(past)
-        page_table = _page_ids(first_page, pages_per_row, pages_per_row)
+        window, chunk = self.sliding_window or step.window, step.chunk
+        if chunk is None:
+            first_page, table_pages = self._first_page(past), pages_per_row
+        else:  # The table may go round the ring more than once, but earlier chunks are not read.
+            period = chunk_period(chunk)
+            first_page = (past - past % period) // PAGE_SIZE
+            table_pages = pages_for(period - 1 + step.tokens)
+            window, chunk = None, None if step.tokens == 1 and period == chunk else chunk
+        page_table = _page_ids(first_page, table_pages, pages_per_row)
 
         places = past[:, None] + is_real.cumsum(1) - 1
         page = places // PAGE_SIZE % pages_per_row if self.is_sliding else places // PAGE_SIZE
@@ -130,8 +138,7 @@ class StaticPagedLayer(PagedLayer):
             real_tokens, q_starts = pack(is_real)
             slots = slots[real_tokens]
         seq_lens = (past + counts - first_page * PAGE_SIZE).int()
-        window = self.sliding_window or step.window
-        plan = Plan(real_tokens, slots, page_table.int(), seq_lens, q_starts, window)
+        plan = Plan(real_tokens, slots, page_table.int(), seq_lens, q_starts, window, chunk)
         return plan if step.tokens == 1 or _is_recorded(pages.device) else _on_host(plan, counts)
 
     def _first_page(self, lengths: torch.Tensor) -> torch.Tensor:
@@ -185,8 +192,9 @@ def _page_ids(first_page: torch.Tensor, count: int, pages_per_row: int) -> torch
 
 def _on_host(plan: Plan, counts: torch.Tensor) -> Plan:
     """For an eager prompt, which can afford to wait for its lengths and so leave padding out."""
-    new_tokens = counts.tolist()
-    plan = plan._replace(new_tokens=new_tokens, lengths=plan.seq_lens.tolist())
+    new_tokens, lengths = counts.tolist(), plan.seq_lens.tolist()
+    chunk = plan.chunk if plan.chunk and max(lengths) > plan.chunk else None
+    plan = plan._replace(new_tokens=new_tokens, lengths=lengths, chunk=chunk)
     if plan.real_tokens is None or sum(new_tokens) == len(plan.slots):
         return plan._replace(real_tokens=None, q_starts=None)
     real = slice(sum(new_tokens))

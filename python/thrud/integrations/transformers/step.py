@@ -1,14 +1,18 @@
 """Thrud's mask function, whose result transformers hands to the attention of each layer."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import masking_utils
 
 from thrud import UnsupportedError
 from thrud.integrations.transformers.layout import Change, Layout, Plan, plan_step
-from thrud.integrations.transformers.spans import Run, find_runs
+from thrud.integrations.transformers.spans import Spans, check_chunks, find_spans
+
+
+class NotATensorError(UnsupportedError, AttributeError):
+    """A model used one of Thrud's stand-ins as a tensor. `hasattr` takes this for a no."""
 
 
 class Step:
@@ -26,8 +30,12 @@ class Step:
         self.rows: int = arguments["batch_size"]
         self.tokens: int = arguments["q_length"]
         self.window: int | None = arguments.get("local_size")
+        # transformers names a chunk as it does a window, which bounds what a token sees alike.
+        kinds = getattr(arguments.get("config"), "layer_types", None) or ()
+        self.chunk = self.window if "chunked_attention" in kinds else None
         self.may_have_padding = self._mask is not None
-        self.runs: list[Run] | None = None  # If some tokens see later ones.
+        self.spans: Spans | None = None  # If some tokens see later ones.
+        self.alibi_slopes: torch.Tensor | None = None
         self.static_plans: dict[tuple[bool, torch.device], Plan] = {}
         self._changes: dict[tuple[Layout, bool, torch.device], Change] = {}
         self._counts: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -40,12 +48,10 @@ class Step:
             raise UnsupportedError("the model cuts its attention mask, which Thrud does not build")
         return self
 
-    @property
-    def is_chunked(self) -> bool:
-        """Only stock layers read such a mask. transformers names a chunk as it does a window."""
-        config = self._arguments.get("config")
-        chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
-        return chunked and self.window is not None
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotATensorError(
+            f"the model works on its attention mask (.{name}), which Thrud does not build"
+        )
 
     @cached_property
     def columns(self) -> int:
@@ -75,7 +81,12 @@ class Step:
         change = self._changes.get(key)
         if change is None:
             change = self._changes[key] = plan_step(
-                before, self.real, window=self.window, may_drop=may_drop, device=device
+                before,
+                self.real,
+                window=self.window,
+                chunk=self.chunk,
+                may_drop=may_drop,
+                device=device,
             )
         return change
 
@@ -102,6 +113,37 @@ class Step:
         return self._stock_mask
 
 
+class AlibiStep(Step):
+    """Falcon makes its ALiBi part of the mask, by `masked_fill(bias, mask < -1, minimum)`.
+
+    This step comes through that line as it was, and has the slopes in place of the bias.
+    """
+
+    dtype = torch.float32
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        super().__init__(arguments)
+        from transformers.models.falcon.modeling_falcon import build_alibi_tensor
+
+        config = arguments["config"]
+        heads, two_tokens = config.num_attention_heads, torch.ones(1, 2, device=arguments["device"])
+        slopes = build_alibi_tensor(two_tokens, heads, torch.float32)[:, 0, 1]
+        self.alibi_slopes = slopes * (config.hidden_size // heads) ** -0.5
+
+    def __lt__(self, threshold: float) -> "AlibiStep":
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        return args[1] if function is torch.masked_fill else NotImplemented
+
+
+def _new_step(arguments: dict[str, Any]) -> Step:
+    config: Any = arguments.get("config")
+    has_alibi = getattr(config, "alibi", False) and config.model_type == "falcon"
+    return AlibiStep(arguments) if has_alibi else Step(arguments)
+
+
 def describe_step(*, with_stock_mask: bool = False, **arguments: Any) -> Step:
     """Stands where transformers would build a mask, and takes the same arguments."""
     if isinstance(ready := arguments.get("attention_mask"), Step):
@@ -111,7 +153,7 @@ def describe_step(*, with_stock_mask: bool = False, **arguments: Any) -> Step:
         arguments["q_offset"] = arguments["q_offset"].clone()  # The cache advances it in place.
         # transformers clears the flag for every single token, and no token can see past itself.
         plain = arguments["allow_is_causal_skip"] or arguments["q_length"] == 1
-        step = Step(arguments) if plain else _describe_on_host(arguments)
+        step = _new_step(arguments) if plain else _describe_on_host(arguments)
         step.counts()  # Now, since generate() calls this outside the graph, where masks may grow.
     else:
         step = _describe_on_host(arguments)
@@ -124,9 +166,13 @@ def describe_step(*, with_stock_mask: bool = False, **arguments: Any) -> Step:
     reason="Thrud compiles whole only on a static cache, and without bidirectional spans"
 )
 def _describe_on_host(arguments: dict[str, Any]) -> Step:
-    step = Step(arguments)
+    step = _new_step(arguments)
     step.check_mask(allow_longer=arguments["kv_offset"] + arguments["kv_length"] > step.columns)
     # transformers clears this flag whenever something was laid over the causal pattern.
-    if not arguments["allow_is_causal_skip"] and not step.is_chunked:
-        step.window, step.runs = find_runs(arguments, step.real)
+    if arguments["allow_is_causal_skip"]:
+        return step
+    if step.chunk is None:
+        step.window, step.spans = find_spans(arguments, step.real)
+    else:
+        check_chunks(arguments, step.real, step.chunk)
     return step

@@ -11,6 +11,7 @@ from transformers import Cache, TextStreamer
 import thrud
 from thrud.integrations.common.positions import model_positions
 from thrud.integrations.transformers import PagedLayer, enable
+from thrud.integrations.transformers.model import named_calibration
 from thrud.tools.common.checkpoint import load_config, load_model, load_tokenizer
 from thrud.tools.common.devices import choose_device
 from thrud.tools.common.texts import Document
@@ -64,6 +65,7 @@ def stream_reply(
         raise ValueError(f"format {format!r} is not one of {', '.join(thrud.formats())}")
     if temperature != 0 and not 0.001 <= temperature <= 1000:
         raise ValueError(f"temperature {temperature} is neither 0 nor from 0.001 to 1000")
+    named_calibration(None, format)  # A damaged file is named before the weights load.
     place = choose_device(device)
     config = load_config(name).get_text_config(decoder=True)
     tokenizer = load_tokenizer(name)

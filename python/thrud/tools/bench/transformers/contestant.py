@@ -8,11 +8,14 @@ from unittest import mock
 import torch
 from transformers import CompileConfig, Qwen3Config, Qwen3ForCausalLM, StaticCache
 from transformers.generation.streamers import BaseStreamer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from thrud.integrations.transformers import PagedLayer, cache_bytes, enable
 
 NEW_TOKENS = 24
 _CHECKED_TOKENS = 4
+# transformers has renamed this argument, and warns about the old name.
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class FirstRun(NamedTuple):
@@ -51,7 +54,7 @@ class Contestant:
 
     def _fill(self, tokens: int) -> None:
         """With the same random K and V for every contestant, in place of a long prefill."""
-        self._model.generate(self._ids[:, :1], max_new_tokens=1, past_key_values=self._cache)
+        self._model.generate(self._ids[:, :1], max_new_tokens=1, **{_CACHE: self._cache})
         config, device = self._model.config, self._model.device
         generator = torch.Generator(device).manual_seed(0)
         shape = 2, tokens, config.num_key_value_heads, config.head_dim
@@ -71,8 +74,8 @@ class Contestant:
             self._ids,
             attention_mask=torch.ones_like(self._ids),
             max_new_tokens=tokens,
-            past_key_values=self._cache,
             compile_config=CompileConfig(fullgraph=True) if self._ids.is_cuda else None,
+            **{_CACHE: self._cache},
             **options,
         )
 
