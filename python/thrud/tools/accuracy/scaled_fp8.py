@@ -63,5 +63,6 @@ def set_scales(model: Any, peaks: dict[int, Tensor]) -> None:
     for module in model.modules():
         if old := getattr(module, STORAGE, None):
             scales = (peaks[module.layer_idx].amax(dim=-1) / _SAMPLE_PEAK).clamp(min=1e-30)
-            storage = _ScaledStorage(old.format, old.kv_heads, old.head_dim, None, *scales)
+            heads = old.kv_heads, old.head_dim, old.v_head_dim
+            storage = _ScaledStorage(old.format, *heads, None, *scales)
             setattr(module, STORAGE, storage)
