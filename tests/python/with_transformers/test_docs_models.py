@@ -89,17 +89,15 @@ def in_transformers(config, reason):
         else transformers.AutoModelForCausalLM
     )
     model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
-    for answer, fallback in (("yes", False), ("partly", True)):
-        try:
-            thrud.enable(model, "fp8", fallback=fallback)
-        except thrud.UnsupportedError as error:
-            assert reason in str(error)  # noqa: PT017
-            continue
-        with torch.no_grad():
-            layers = cache_of(model(input_ids=random_ids(1, 20) % 200, use_cache=True)).layers
-        growing = [x.pages for x in layers if getattr(x, "pages", None) and not x.sliding_window]
-        return answer, sum(pages.data[0].nbytes // pages.page_size for pages in growing)
-    return "no", None
+    try:
+        thrud.enable(model, "fp8")
+    except thrud.UnsupportedError as error:
+        assert str(error).endswith(f": it has {reason}")  # noqa: PT017
+        return "no", None
+    with torch.no_grad():
+        layers = cache_of(model(input_ids=random_ids(1, 20) % 200, use_cache=True)).layers
+    growing = [x.pages for x in layers if getattr(x, "pages", None) and not x.sliding_window]
+    return "yes", sum(pages.data[0].nbytes // pages.page_size for pages in growing)
 
 
 def test_every_row_is_read():
@@ -109,9 +107,8 @@ def test_every_row_is_read():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0])
 def test_a_row_is_true(row, tmp_path):
-    _, model_type, head_dim, vllm_answer, transformers_answer, obstacle = map(str.strip, row)
-    reason = obstacle.partition(",")[0]
-    config = tiny_config(model_type, int(head_dim or 64))
+    _, model_type, head_dim, vllm_answer, transformers_answer, reason = map(str.strip, row)
+    config = tiny_config(model_type, int(re.match(r"\d*", head_dim)[0] or 64))
     config.save_pretrained(tmp_path)
     report = plan(str(tmp_path), gpu="H100")
     assert in_vllm(report) == vllm_answer

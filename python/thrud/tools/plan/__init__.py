@@ -232,8 +232,4 @@ def _add_command(
         report.notes.append(
             "Its images attend both ways, which Thrud serves in transformers alone."
         )
-    if any(row.chunk for row in report.layers):
-        report.notes.append(
-            "In transformers its chunked layers keep the stock cache: fallback=True."
-        )
     report.command += ["--", *flags] if flags else []
