@@ -133,6 +133,18 @@ def test_the_reference_is_the_same_model(family, tmp_path):
         assert rows[NVFP4]["scores"][name]["mean_kl"] > rows["fp8"]["scores"][name]["mean_kl"]
 
 
+@pytest.mark.parametrize(
+    ("family", "channels"), [("mimo_v2_flash", 3 * (192 + 128)), ("gemma3n_text", 4 * 2 * 64)]
+)
+def test_narrower_values_and_shared_layers_are_counted_as_stored(family, channels, tmp_path):
+    options = "--kv", "fp16", "--tokens", 32, "--context", 0, "--device", "cpu"
+    rows, _, _ = measure(save(tmp_path / "model", family), tmp_path, *options)
+    sizes = [rows[name]["bytes_per_token"] for name in ("unquantised", "fp8", NVFP4)]
+    assert sizes == [4 * channels, channels, channels * 9 // 16]
+    stock, scaled = (rows[name]["scores"]["early"] for name in ("fp8", "fp8, calibrated"))
+    assert 0 < scaled["mean_kl"] < 2 * stock["mean_kl"]
+
+
 def test_an_fp8_head_gets_rows_of_its_own(folder, tmp_path):
     options = "--kv", "bf16,fp6", "--lm-head", "fp8", "--tokens", 64, "--context", 0
     rows, _, _ = measure(folder, tmp_path, *options, "--device", "cpu")

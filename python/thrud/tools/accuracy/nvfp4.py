@@ -16,9 +16,8 @@ BLOCK = 16
 _LARGEST_E2M1, _LARGEST_E4M3 = 6, 448
 
 
-def token_bytes(kv_heads: int, head_dim: int) -> int:
-    """In one layer."""
-    return 2 * kv_heads * (head_dim // 2 + head_dim // BLOCK)
+def token_bytes(channels: int) -> int:
+    return channels // 2 + channels // BLOCK
 
 
 def rounded(states: Tensor) -> Tensor:

@@ -70,13 +70,11 @@ def measure(
     except torch.OutOfMemoryError as error:
         raise MemoryError(f"{place} is full; try a shorter --context, or fewer --kv") from error
 
-    own_bytes = sum(2 * s.kv_heads * s.head_dim * stock.dtype.itemsize for s in storages.values())
-    rows = [Row(UNQUANTISED, own_bytes, scores[UNQUANTISED])]
+    channels = _token_bytes(twins[STOCK_FP8])  # It has a byte for each.
+    rows = [Row(UNQUANTISED, channels * stock.dtype.itemsize, scores[UNQUANTISED])]
     for label, model in twins.items():
-        sizes = (s.kv_heads * head_bytes(s.format, s.head_dim) for s in _storages(model).values())
-        if label == NVFP4:
-            sizes = (nvfp4.token_bytes(s.kv_heads, s.head_dim) for s in storages.values())
-        rows.append(Row(label, sum(sizes), scores[label]))
+        size = nvfp4.token_bytes(channels) if label == NVFP4 else _token_bytes(model)
+        rows.append(Row(label, size, scores[label]))
     dtype = str(stock.dtype).removeprefix("torch.")
     return Report(name, f"transformers, {dtype} on {place}", passages, rows, notes)
 
@@ -196,3 +194,8 @@ def _twins(
 
 def _storages(model: Any) -> dict[str, Any]:
     return {name: getattr(m, STORAGE) for name, m in model.named_modules() if hasattr(m, STORAGE)}
+
+
+def _token_bytes(model: Any) -> int:
+    own = {id(s): s for s in _storages(model).values()}  # Layers may share K and V.
+    return sum(s.kv_heads * head_bytes(s.format, s.head_dim, s.v_head_dim) for s in own.values())
