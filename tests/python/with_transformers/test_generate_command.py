@@ -7,8 +7,10 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 from sample_models import VOCAB, random_model, transformers
+from saved_models import save
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import thrud
@@ -62,6 +64,20 @@ def test_streams_the_reply_then_reports(run, folder, device):
     assert thrud.kernel_name(format="fp6", device=device, **shape) in report
     # 16 tokens x 2 layers x 2 heads, at 100 bytes and at 256.
     assert "6.2 KiB in fp6, 39% of bf16's 16.0 KiB" in report
+
+
+@pytest.mark.parametrize(
+    ("family", "heads", "channels"),
+    [
+        ("mimo_v2_flash", ["d192/128"], (1 + 2) * (192 + 128)),
+        ("gemma4_text", ["d64", "d512"], 2 * 2 * (64 + 512)),
+    ],
+)
+def test_the_report_counts_each_layers_own_heads(run, tmp_path, family, heads, channels):
+    printed = run(save(tmp_path, family), "Hi", "--max-new-tokens", 2, "--no-chat", "--json")[1]
+    report = json.loads(printed)
+    assert re.findall(r"fp6 (d[\d/]+)", report["kernel"]) == heads
+    assert report["bf16_bytes"] == 16 * 2 * channels
 
 
 @pytest.mark.cuda
@@ -122,8 +138,17 @@ def test_an_incomplete_folder_is_named(run, folder, tmp_path, missing, message):
     assert str(tmp_path) in error
 
 
-def test_a_damaged_calibration_is_named_before_the_weights_load(run, folder, tmp_path, monkeypatch):
-    (damaged := tmp_path / "calibration.safetensors").write_bytes(b"cut short")
+NAN_GAIN = safetensors.torch.save(
+    {"layers.0.offset": torch.zeros(2, 64), "layers.0.gain": torch.full((2, 64), torch.nan)},
+    {"format": "thrud.calibration", "version": "2"},
+)
+
+
+@pytest.mark.parametrize("content", [NAN_GAIN[:-9], NAN_GAIN], ids=["cut short", "NaN"])
+def test_a_damaged_calibration_is_named_before_the_weights_load(
+    run, folder, tmp_path, monkeypatch, content
+):
+    (damaged := tmp_path / "calibration.safetensors").write_bytes(content)
     monkeypatch.setenv("THRUD_CALIBRATION", str(damaged))
     monkeypatch.delattr("thrud.tools.generate.reply.load_model")
     assert run(folder, PROMPT)[0].startswith(f"thrud: {damaged}")

@@ -139,7 +139,10 @@ def named_calibration(
         return None
     if path is None:
         path = os.environ.get(calibration_file.VARIABLE, "").strip() or None
-    return None if path is None else calibration_file.open_file(path)
+    file = None if path is None else calibration_file.open_file(path)
+    if isinstance(file, calibration_file.CalibrationFile):
+        file.layers("layers.")  # Bad numbers show without a model.
+    return file
 
 
 @contextmanager

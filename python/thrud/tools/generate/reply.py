@@ -28,7 +28,7 @@ class Report:
     first_token_seconds: float
     tokens_per_second: float | None  # After the first token, so None for a reply of one.
     format: str
-    kernel: str  # The one that served the reply's tokens.
+    kernel: str  # The one that served the reply's tokens, or one for each shape of head.
     cache_bytes: int  # The size of all allocated pages.
     bf16_bytes: int  # The size of the same pages in bf16.
 
@@ -101,25 +101,23 @@ def stream_reply(
 def _report(cache: Cache, q_heads: int, prompt_tokens: int, times: list[float]) -> Report:
     paged = (layer.pages for layer in cache.layers if isinstance(layer, PagedLayer))
     layers = [pages for pages in paged if pages is not None]
-    first = layers[0]
+    heads = [
+        {"kv_heads": pages.kv_heads, "head_dim": pages.head_dim, "v_head_dim": pages.v_head_dim}
+        for pages in layers
+    ]
+    format, device = layers[0].format, layers[0].device
+    kernels = (thrud.kernel_name(format=format, q_heads=q_heads, device=device, **x) for x in heads)
     new_tokens = len(times) - 1
     return Report(
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
         first_token_seconds=times[1] - times[0],
         tokens_per_second=(new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else None,
-        format=first.format,
-        kernel=thrud.kernel_name(
-            format=first.format,
-            q_heads=q_heads,
-            kv_heads=first.kv_heads,
-            head_dim=first.head_dim,
-            device=first.device,
-        ),
+        format=format,
+        kernel="; ".join(dict.fromkeys(kernels)),
         cache_bytes=sum(pages.nbytes for pages in layers),
         bf16_bytes=sum(
-            pages.num_pages
-            * thrud.page_bytes("bf16", pages.page_size, pages.kv_heads, pages.head_dim)
-            for pages in layers
+            pages.num_pages * thrud.page_bytes("bf16", pages.page_size, **shape)
+            for pages, shape in zip(layers, heads, strict=True)
         ),
     )
