@@ -66,6 +66,19 @@ def test_without_text_it_saves_what_enable_fits(folder, tmp_path, monkeypatch):
     assert torch.equal(saved["layers.1.offset"], fitted.offset)
 
 
+@pytest.mark.parametrize("family", ["llama", "mimo_v2_flash"])
+def test_a_file_carries_the_value_gain(family, tmp_path):
+    def add_value_outliers(model):
+        model.model.layers[1].self_attn.v_proj.weight[3::64] *= 50
+
+    folder = save(tmp_path / "model", family, edit=add_value_outliers)
+    fitted, file = thrud.enable(load(folder)), calibrate(folder, tmp_path / "new")
+    gain = load_file(file)["layers.1.value_gain"]
+    assert gain[:, 3::64].min() >= 16 * gain.median()
+    assert torch.equal(in_use(fitted).value_gain, gain)
+    assert torch.equal(run(thrud.enable(load(folder), calibration=file)).logits, run(fitted).logits)
+
+
 def test_own_text_gives_another_calibration_as_good(folder, file):
     exact = run(load(folder)).logits
     own, built_in = thrud.enable(load(folder), calibration=file), thrud.enable(load(folder))
@@ -89,7 +102,7 @@ def test_its_arrays_are_plain_floats_for_c(folder, file):
     data = file.read_bytes()
     (size,) = struct.unpack_from("<Q", data)
     header = json.loads(data[8 : 8 + size])
-    metadata = {"format": "thrud.calibration", "version": "1", "model": str(folder), "layers": "2"}
+    metadata = {"format": "thrud.calibration", "version": "2", "model": str(folder), "layers": "2"}
     assert header["__metadata__"] == metadata
     gain = struct.unpack_from("<128f", data, 8 + size + header["layers.1.gain"]["data_offsets"][0])
     assert in_use(thrud.enable(load(folder), calibration=file)).gain.flatten().tolist() == [*gain]
