@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from sample_models import transformers
+from sample_models import cache_of, passing, transformers
 
 import thrud
 from thrud import cli
@@ -54,12 +54,12 @@ def test_a_caches_messages_are_listed(tmp_path):
     config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
     model, other = (transformers.LlamaForCausalLM(config).eval() for _ in range(2))
     tokens = torch.arange(4)[None]
-    stock = model(tokens).past_key_values
-    packed = thrud.enable(model)(tokens).past_key_values
+    stock = cache_of(model(tokens))
+    packed = cache_of(thrud.enable(model)(tokens))
     save_cache(model, packed, tmp_path / "cache")
     mistakes = {
-        "without Thrud": lambda: model(tokens, past_key_values=stock),
-        "now uses": lambda: thrud.enable(model, "fp8")(tokens, past_key_values=packed),
+        "without Thrud": lambda: model(tokens, **passing(stock)),
+        "now uses": lambda: thrud.enable(model, "fp8")(tokens, **passing(packed)),
         "another model": lambda: load_cache(thrud.enable(other), tmp_path / "cache"),
     }
     for expected, mistake in mistakes.items():
