@@ -53,7 +53,23 @@ def test_an_ignored_option_fails_its_own_check(monkeypatch):
     monkeypatch.setattr(thrud, "attention", forgetful)
     checks = verify.run("cpu", ["fp6"]).checks
     wrong = {check.feature for check in checks if check.failure} - {"batch invariance"}
-    assert wrong == {"non-causal", "window", "soft cap", "sinks", "tree mask", "append in the call"}
+    masks = {"non-causal", "window", "window ahead", "attention chunk", "spans", "tree mask"}
+    assert wrong == {*masks, "ALiBi", "soft cap", "sinks", "append in the call"}
+
+
+def test_narrow_wide_and_unequal_heads_pass(device, monkeypatch):
+    monkeypatch.setattr(thrud, "head_dims", lambda format: (32, 80, 512))
+    report = verify.run(device, ["fp8", "k6v4"])
+    assert not report.failures
+    assert {check.case for check in report.checks} == {"d32", "d80", "d512", "d512/80", "weights"}
+
+
+@pytest.mark.usefixtures("one_head_dim")
+def test_a_lost_value_gain_fails_its_own_check(monkeypatch):
+    fit = thrud.Calibration.fit
+    monkeypatch.setattr(thrud.Calibration, "fit", lambda q, k, v: fit(q, k))
+    checks = verify.run("cpu", ["fp6"]).checks
+    assert [check.feature for check in checks if check.failure] == ["value gain"]
 
 
 @pytest.mark.usefixtures("one_head_dim")

@@ -60,10 +60,11 @@ def run(
         torch.cuda.set_device(where)
     for format in formats:
         progress(format)
-        for head_dim in thrud.head_dims(format):
-            scene = Scene(format, head_dim, where)
+        for head_dim, v_head_dim in attention.head_shapes(format):
+            scene = Scene(format, head_dim, v_head_dim, where)
+            case = f"d{head_dim}" if v_head_dim == head_dim else f"d{head_dim}/{v_head_dim}"
             for feature, check in attention.checks(scene).items():
-                report.checks.append(_attempt("attention", feature, format, f"d{head_dim}", check))
+                report.checks.append(_attempt("attention", feature, format, case, check))
     progress("linear layers")
     for weights in linear.WEIGHTS:
         for feature, method in linear.checks(weights).items():

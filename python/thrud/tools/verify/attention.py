@@ -21,6 +21,13 @@ from thrud.tools.verify.scene import (
 STORAGE = "append and read"
 
 _RAGGED = 1, 0, 4, 40
+_UNEQUAL_DIMS = (192, 128), (64, 256), (512, 80)
+
+
+def head_shapes(format: str) -> list[tuple[int, int]]:
+    """K's and V's dims: every one that is served, and a few pairs that differ."""
+    dims = thrud.head_dims(format)
+    return [(dim, dim) for dim in dims] + [x for x in _UNEQUAL_DIMS if set(x) <= set(dims)]
 
 
 def storage_limit(format: str) -> float:
@@ -33,6 +40,8 @@ def checks(scene: Scene) -> dict[str, Callable[[], float]]:
         return torch.tensor(values, dtype=dtype, device=scene.device)
 
     plain = partial(_plain, scene)
+    spans = [[(1, 3), (max(length - 30, 5), length - 2)] for length in scene.lengths]
+    slopes = [0.5 ** (head + 1) for head in range(Q_HEADS)]
     found: dict[str, Callable[[], float]] = {
         STORAGE: partial(_storage, scene),
         "decode": partial(plain, 1),
@@ -41,6 +50,10 @@ def checks(scene: Scene) -> dict[str, Callable[[], float]]:
         "long prompt": partial(_long_prompt, scene),
         "non-causal": lambda: plain(8, causal=on_device([0, 1, 1, 0], torch.bool)),
         "window": partial(plain, 4, window=70),
+        "window ahead": partial(plain, 8, causal=False, window=70, window_ahead=3),
+        "attention chunk": partial(plain, 4, attention_chunk=35),
+        "spans": lambda: plain(8, window=20, spans=on_device(spans, torch.int32)),
+        "ALiBi": lambda: plain(4, alibi_slopes=on_device(slopes, torch.float32)),
         "soft cap": partial(plain, 4, softcap=2.0),
         "sinks": lambda: plain(1, sinks=on_device([*range(Q_HEADS)], torch.float32)),
         "tree mask": lambda: plain(4, tree_mask=on_device([1, 3, 5, 11] * 4, torch.int64)),
@@ -48,6 +61,8 @@ def checks(scene: Scene) -> dict[str, Callable[[], float]]:
         "batch invariance": partial(_invariance, scene),
         "merge": partial(_merge, scene),
     }
+    if thrud.is_packed(scene.format):
+        found["value gain"] = partial(_value_gain, scene)
     if thrud.is_packed(scene.format) or scene.format == "fp8":
         found["float16 queries"] = partial(_half_queries, scene)
     if scene.format in STORED_TYPES:
@@ -69,6 +84,19 @@ def _plain(scene: Scene, rows: int | tuple[int, ...], **options: Any) -> float:
 def _storage(scene: Scene) -> float:
     held = scene.cache.read(scene.paging.slots)
     return worst([relative_error(*pair) for pair in zip(held, scene.tokens, strict=True)])
+
+
+def _value_gain(usual: Scene) -> float:
+    """Channels are compared at one size, or the large ones would hide all others."""
+    shape = usual.format, usual.head_dim, usual.v_head_dim, usual.device
+    scene = Scene(*shape, value_outliers=True)
+    sizes, step = scene.value_sizes, scene.step(4)
+    _, held = scene.cache.read(scene.paging.slots)
+    rounding = relative_error(held.cpu() / sizes, scene.tokens[1].cpu() / sizes)
+    if not rounding <= storage_limit(scene.format):
+        raise ArithmeticError(f"the stored values are {rounding:.2%} off")
+    exact, _ = thrud.reference_attention(**step)
+    return relative_error(thrud.attention(**step).cpu() / sizes, exact / sizes)
 
 
 def _half_queries(scene: Scene) -> float:
@@ -118,10 +146,10 @@ def _merge(scene: Scene) -> float:
 
 def _wrapped(scene: Scene) -> float:
     """vLLM's: for each page and head, each token's key and then its value."""
-    shape = len(scene.paging.order), KV_HEADS, PAGE_SIZE, 2 * scene.head_dim
+    shape = len(scene.paging.order), KV_HEADS, PAGE_SIZE, scene.head_dim + scene.v_head_dim
     memory = torch.empty(shape, dtype=STORED_TYPES[scene.format], device=scene.device)
     memory.view(torch.uint8).fill_(0xFF)
-    k, v = memory.transpose(1, 2).chunk(2, dim=-1)
+    k, v = memory.transpose(1, 2).split_with_sizes([scene.head_dim, scene.v_head_dim], dim=-1)
     k_scale, v_scale = (0.5, 0.25) if scene.format == "fp8" else (None, None)
     cache = thrud.PagedCache.wrap(k, v, k_scale=k_scale, v_scale=v_scale)
     cache.append(*scene.tokens, scene.paging.slots)

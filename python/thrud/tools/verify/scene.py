@@ -24,16 +24,30 @@ def worst(errors: list[float]) -> float:
     return float(torch.tensor(errors, dtype=torch.float64).max())
 
 
+def _with_outliers(dim: int, size: float) -> Tensor:
+    return torch.ones(dim).index_fill(0, torch.tensor([3, 40 % dim]), size)
+
+
 class Scene:
     """Four requests on shuffled pages. Keys have outlier channels, and unused bytes are NaN."""
 
-    def __init__(self, format: str, head_dim: int, device: torch.device) -> None:
-        self.format, self.head_dim, self.device = format, head_dim, device
+    def __init__(
+        self,
+        format: str,
+        head_dim: int,
+        v_head_dim: int,
+        device: torch.device,
+        *,
+        value_outliers: bool = False,
+    ) -> None:
+        self.format, self.device = format, device
+        self.head_dim, self.v_head_dim = head_dim, v_head_dim
         self.dtype = torch.float16 if format == "fp16" else torch.bfloat16
         # On a GPU the last is long enough to be split, and to reach the long-chunk kernel.
         self.lengths = 12, 37, 130, 1500 if device.type == "cuda" else 300
         self._generator = torch.Generator().manual_seed(head_dim)
-        self._gains = torch.ones(head_dim).index_fill(0, torch.tensor([3, 40]), 16)
+        self._gains = _with_outliers(head_dim, 16)
+        self.value_sizes = _with_outliers(v_head_dim, 64 if value_outliers else 1)
 
     def normal(self, *shape: int, times: Tensor | float = 1) -> Tensor:
         values = torch.randn(shape, generator=self._generator) * times
@@ -52,15 +66,22 @@ class Scene:
 
     @cached_property
     def tokens(self) -> tuple[Tensor, Tensor]:
-        shape = sum(self.lengths), KV_HEADS, self.head_dim
-        return self.normal(*shape, times=self._gains), self.normal(*shape)
+        rows = sum(self.lengths), KV_HEADS
+        k = self.normal(*rows, self.head_dim, times=self._gains)
+        return k, self.normal(*rows, self.v_head_dim, times=self.value_sizes)
 
     @cached_property
     def cache(self) -> thrud.PagedCache:
-        packed = thrud.is_packed(self.format)
-        fitted = thrud.Calibration.fit(self.queries(64), self.tokens[0][:64]) if packed else None
+        (k, v), packed = self.tokens, thrud.is_packed(self.format)
+        fitted = thrud.Calibration.fit(self.queries(64), k[:64], v[:64]) if packed else None
         shape = len(self.paging.order), PAGE_SIZE, KV_HEADS, self.head_dim
-        cache = thrud.PagedCache(*shape, format=self.format, device=self.device, calibration=fitted)
+        cache = thrud.PagedCache(
+            *shape,
+            v_head_dim=self.v_head_dim,
+            format=self.format,
+            device=self.device,
+            calibration=fitted,
+        )
         cache.data.fill_(0xFF)
         cache.append(*self.tokens, self.paging.slots)
         return cache
