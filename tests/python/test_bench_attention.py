@@ -81,6 +81,26 @@ def test_every_suite_is_checked_and_timed(device, window, monkeypatch):
     assert {table.title.split(":")[0] for table in report.tables(results)} == set(suites)
 
 
+def test_the_shapes_suite_holds_each_head_against_a_plain_read(device, tmp_path):
+    assert list(map(str, SUITES["shapes"].cases(Options(), True))) == [
+        f"32/4 d{dims} q1 8x32K" for dims in ("96", "192/128", "512")
+    ]
+    results = run(["shapes"], small(device, heads=[], batches=[Batch.parse("2x100")]))
+    assert not report.failures(results)
+    sizes = [row.bytes for row in results.measurements if row.kernel == PLAIN_READ]
+    assert sizes == [200 * 4 * (channels * 6 // 8 + 4) for channels in (192, 320, 1024)]
+    results.save(tmp_path / "run")
+    assert Results.load(tmp_path / "run").measurements == results.measurements
+
+
+@pytest.mark.parametrize(("option", "kernel"), [("spans", "spans"), ("alibi_slopes", "ALiBi")])
+def test_a_dropped_mask_is_not_timed(monkeypatch, option, kernel):
+    right = thrud.attention
+    monkeypatch.setattr(thrud, "attention", lambda *a, **more: right(*a, **more | {option: None}))
+    (failure,) = run(["masks"], small()).failures
+    assert failure.kernel == f"thrud, with {kernel}"
+
+
 def test_cliffs_measure_their_bound(device):
     results = run(["cliffs"], small(device, page_sizes=[48], windows=[64]))
     times = report.Times(results, "cliffs")
@@ -200,7 +220,8 @@ def test_the_chart(command, made_up, tmp_path):
     ("arguments", "message"),
     [
         (["--heads", "7/2/64"], "multiple of the KV heads"),
-        (["--heads", "8/2/96"], "head_dim 96"),
+        (["--heads", "8/2/72"], "head_dim 72"),
+        (["--heads", "8/2/64/72"], "v_head_dim 72"),
         (["--heads", "d128"], "such as 32/8/128"),
         (["--batch", "0x1K"], "such as 8x32K"),
         (["--q", "200"], "200 query tokens do not fit"),

@@ -21,7 +21,10 @@ def attention(
         list[str] | None, list_option("--suite", "grid,...", f"Any of {', '.join(SUITES)}.")
     ] = None,
     heads: Annotated[
-        list[str] | None, list_option("--heads", "32/8/128,...", "Query heads/KV heads/head dim.")
+        list[str] | None,
+        list_option(
+            "--heads", "32/8/128,...", "Query heads/KV heads/head dim, then /V's dim if it differs."
+        ),
     ] = None,
     model: Annotated[
         str | None,

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 PAGE_SIZE = 128  # Unless a case names another.
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20}
 _NAMED_BATCHES = {"ragged": "1x128K+31x2K"}
 _MAX_REQUESTS = 1 << 16
 
+Mask = Literal["", "spans", "chunk", "alibi"]  # One that a call adds to its case.
+
 
 class Heads(NamedTuple):
     q_heads: int
     kv_heads: int
     head_dim: int
+    v_head_dim: int | None = None  # Where it differs from head_dim.
 
     @classmethod
     def parse(cls, text: str) -> Heads:
-        match = re.fullmatch(r"([1-9]\d*)/([1-9]\d*)[/ ]d?([1-9]\d*)", text.strip(), re.IGNORECASE)
+        count = r"([1-9]\d*)"
+        match = re.fullmatch(rf"{count}/{count}[/ ]d?{count}(?:/{count})?", text.strip().lower())
         if not match:
-            raise ValueError(f"heads {text!r} must be Q_HEADS/KV_HEADS/HEAD_DIM, such as 32/8/128")
-        heads = cls(*map(int, match.groups()))
+            raise ValueError(
+                f"heads {text!r} must be Q_HEADS/KV_HEADS/HEAD_DIM[/V_HEAD_DIM], such as 32/8/128"
+            )
+        q_heads, kv_heads, head_dim, v_head_dim = map(int, match.groups(match[3]))
+        heads = cls(q_heads, kv_heads, head_dim, None if v_head_dim == head_dim else v_head_dim)
         if heads.q_heads % heads.kv_heads:
             raise ValueError(f"heads {text!r}: the query heads must be a multiple of the KV heads")
         return heads
@@ -31,8 +38,13 @@ class Heads(NamedTuple):
     def group(self) -> int:
         return self.q_heads // self.kv_heads
 
+    @property
+    def value_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
+
     def __str__(self) -> str:
-        return f"{self.q_heads}/{self.kv_heads} d{self.head_dim}"
+        values = "" if self.value_dim == self.head_dim else f"/{self.value_dim}"
+        return f"{self.q_heads}/{self.kv_heads} d{self.head_dim}{values}"
 
 
 class Part(NamedTuple):
@@ -125,4 +137,4 @@ class Case:
             for requests, length, rows in self.parts
             for row in range(rows)
         )
-        return 4 * self.heads.q_heads * self.heads.head_dim * pairs
+        return 2 * self.heads.q_heads * (self.heads.head_dim + self.heads.value_dim) * pairs

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import thrud
 from thrud.integrations.common.layers import head_bytes
-from thrud.tools.bench.attention.cases import Case
+from thrud.tools.bench.attention.cases import Case, Mask
 from thrud.tools.bench.attention.problem import Attend, Problem
 from thrud.tools.bench.attention.suites import Variant
 from thrud.tools.common.paging import Paging
@@ -19,19 +19,22 @@ _CALIBRATION_TOKENS = 512
 
 
 def bytes_read(case: Case, format: str) -> int:
-    _, kv_heads, head_dim = case.heads
-    return case.tokens_read * kv_heads * head_bytes(format, head_dim)
+    _, kv_heads, head_dim, v_head_dim = case.heads
+    return case.tokens_read * kv_heads * head_bytes(format, head_dim, v_head_dim)
 
 
 class Caches:
     """Copies of one problem in one format. They last until the arena is next used."""
 
-    def __init__(self, problem: Problem, cases: Sequence[Case], format: str) -> None:
+    def __init__(
+        self, problem: Problem, cases: Sequence[Case], format: str, masks: Sequence[Mask] = ("",)
+    ) -> None:
         self._problem, self._format = problem, format
         self._dtype = torch.float16 if format == "fp16" else torch.bfloat16
-        page_size, (_, kv_heads, head_dim) = cases[0].page_size, cases[0].heads
+        page_size, heads = cases[0].page_size, cases[0].heads
         self._paging = Paging(problem.lengths, page_size, problem.device, _TABLE_CONTEXT)
-        shape = {"page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim}
+        shape = {"page_size": page_size, "kv_heads": heads.kv_heads}
+        shape |= {"head_dim": heads.head_dim, "v_head_dim": heads.value_dim}
         self.copies = problem.arena.copies(
             len(self._paging.order) * thrud.page_bytes(format, **shape)
         )
@@ -48,11 +51,11 @@ class Caches:
         first.append(problem.k.to(self._dtype), problem.v.to(self._dtype), slots)
         self.copies[1:] = self.copies[0]
         held = first.read(slots) if thrud.is_packed(format) else problem.stored(format)
-        problem.expect(cases, format, *held)
+        problem.expect(cases, format, *held, masks)
 
     def kernel_name(self, case: Case, variant: Variant) -> str:
-        if len(set(case.rows)) > 1:
-            return ""  # Requests of different sizes may run different kernels.
+        if len(set(case.rows)) > 1 or variant.mask:
+            return ""  # Requests of different sizes may run different kernels, and so may masks.
         return thrud.kernel_name(
             requests=len(case.rows), q_len=case.rows[0], **self._shape(case, variant)
         )
@@ -96,7 +99,7 @@ class Caches:
         first_row = sum(case.rows[: requests.start])
         rows = slice(first_row, first_row + sum(counts))
         q = problem.q(case)[rows].to(self._dtype)
-        options: dict[str, Any] = {}
+        options = problem.mask_options(case, variant.mask, requests)
         if len(set(counts)) > 1:
             options |= {"q_starts": problem.q_starts(case), "max_q_len": max(counts)}
         if case.window:
@@ -113,7 +116,8 @@ class Caches:
             size = thrud.workspace_size(
                 max_requests=len(counts), max_tokens=len(q), **self._shape(case, variant)
             )
-            options |= {"out": torch.empty_like(q), "workspace": self.copies.new_empty(size)}
+            out = q.new_empty(*q.shape[:2], case.heads.value_dim)
+            options |= {"out": out, "workspace": self.copies.new_empty(size)}
         return q, self._paging.table[requests], problem.seq_lens[requests], options
 
     def _shape(self, case: Case, variant: Variant) -> dict[str, Any]:

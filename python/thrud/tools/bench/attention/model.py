@@ -17,7 +17,8 @@ def model_layers(
         if reasons := [reason for format in formats if (reason := obstacle(layer, format))]:
             obstacles.append(reasons[0])
         else:
-            heads = Heads(layer.q_heads, layer.kv_heads, layer.head_dim)
+            v_head_dim = None if layer.value_dim == layer.head_dim else layer.value_dim
+            heads = Heads(layer.q_heads, layer.kv_heads, layer.head_dim, v_head_dim)
             # Chunked attention reads at most what a window of the same size does.
             served.append((heads, layer.window or layer.chunk))
     if not served:

@@ -96,7 +96,7 @@ def _xqa(caches: PeerCaches, case: Case, *, hopper: bool) -> Settings:
     q_len, requests, device = case.rows[0], len(case.rows), caches.device
     if len(set(case.rows)) > 1 or q_len > 16:
         return {}
-    q_heads, kv_heads, head_dim = case.heads
+    q_heads, kv_heads, head_dim, _ = case.heads
     q = caches.problem.q(case).view(requests, q_len, q_heads, head_dim)
     module = get_xqa_module(
         q.dtype, caches.dtype, _PAGE, head_dim, case.heads.group, bool(case.window), q.dtype, q_len
@@ -146,7 +146,7 @@ def _flashinfer_fa2(caches: PeerCaches, case: Case) -> Settings:
             page_starts,
             paging.order,
             last_page_lengths,
-            *case.heads,
+            *case.heads[:3],
             _PAGE,
             causal=True,
             window_left=(case.window or 0) - 1,
@@ -188,7 +188,7 @@ def _fa3_operators() -> Any:
 
 def _fa3(caches: PeerCaches, case: Case) -> Settings:
     operators, problem = _fa3_operators(), caches.problem
-    (q_heads, kv_heads, head_dim), requests = case.heads, len(case.rows)
+    (q_heads, kv_heads, head_dim, _), requests = case.heads, len(case.rows)
     q, q_starts = problem.q(case).to(caches.dtype), problem.q_starts(case)
     scales = None
     if caches.format == "fp8":

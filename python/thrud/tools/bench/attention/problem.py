@@ -3,21 +3,23 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from thrud.tools.bench.attention.cases import Case, Part
+from thrud.tools.bench.attention.cases import Case, Mask, Part
 from thrud.tools.common.clocks import CALLS
 from thrud.tools.common.paging import STORED_TYPES, ints
 
-# Runs on copy i of the cache. Its results, joined, are [tokens, q_heads, head_dim].
+# Runs on copy i of the cache. Its results, joined, are [tokens, q_heads, v_head_dim].
 Attend = Callable[[int], Sequence[Tensor]]
 
 # The newest values are larger, so that a wrong mask shows even behind a long context.
 _LOUD_TOKENS, _LOUDNESS = 8, 32
 _MAX_LOGITS = 1 << 27  # The reference holds no more than this many at once.
+_SPANS, _SPAN_TOKENS = 8, 256  # As the images of a long chat.
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -46,21 +48,22 @@ class Arena:
 
 
 class Problem:
-    """Keys and values, each [all tokens, kv_heads, head_dim], for all cases with these lengths."""
+    """Keys and values, each [all tokens, kv_heads, its dim], for all cases with these lengths."""
 
     def __init__(self, case: Case, device: torch.device, arena: Arena) -> None:
         self.device, self.arena, self.lengths = device, arena, case.lengths
-        shape = 2, sum(self.lengths), case.heads.kv_heads, case.heads.head_dim
+        rows = sum(self.lengths), case.heads.kv_heads
+        dims = case.heads.head_dim, case.heads.value_dim
 
         # 12 bytes a value cover the data, a cache, and the reference's copy and temporaries.
-        if (needed := 12 * math.prod(shape)) > memory_bytes(device):
+        if (needed := 12 * math.prod(rows) * sum(dims)) > memory_bytes(device):
             raise MemoryError(f"batch {case.batch.name} needs {needed >> 30} GiB on {device}")
         torch.manual_seed(0)
-        self.k, self.v = torch.randn(shape, dtype=torch.bfloat16, device=device)
+        self.k, self.v = (torch.randn(*rows, d, dtype=torch.bfloat16, device=device) for d in dims)
         self.v[self.newest([_LOUD_TOKENS] * len(self.lengths))] *= _LOUDNESS
         self.seq_lens = ints(self.lengths, device)
         self._queries: dict[Case, Tensor] = {}
-        self._expected: dict[tuple[Case, str], Tensor] = {}
+        self._expected: dict[tuple[Case, str, Mask], Tensor] = {}
 
     def newest(self, counts: Sequence[int]) -> Tensor:
         """The indices of each request's last tokens."""
@@ -80,17 +83,33 @@ class Problem:
         """What a plain format keeps of the keys and values."""
         return self.k.to(STORED_TYPES[format]), self.v.to(STORED_TYPES[format])
 
-    def expect(self, cases: Iterable[Case], format: str, k: Tensor, v: Tensor) -> None:
-        """Works out each case in float32, over the keys and values that the format holds."""
-        for case in cases:
-            if (case, format) not in self._expected:
-                parts = split_parts(case, self.q(case), k, v)
-                results = [_reference(*part[1:], case.window) for part in parts]
-                self._expected[case, format] = torch.cat(results)
+    def mask_options(self, case: Case, mask: Mask, requests: slice) -> dict[str, Any]:
+        """For `thrud.attention`. Each reads the tokens that the case does, so times compare."""
+        if mask == "spans":
+            spans = [_spans(length) for length in self.lengths[requests]]
+            return {"spans": self.seq_lens.new_tensor(spans), "spans_in_window": True}
+        if mask == "chunk":
+            return {"attention_chunk": max(self.lengths)}
+        return {"alibi_slopes": _slopes(case.heads.q_heads, self.device)} if mask else {}
 
-    def error(self, case: Case, format: str, results: Sequence[Tensor]) -> float:
+    def expect(
+        self,
+        cases: Iterable[Case],
+        format: str,
+        k: Tensor,
+        v: Tensor,
+        masks: Iterable[Mask] = ("",),
+    ) -> None:
+        """Works out each case in float32, over the keys and values that the format holds."""
+        for case, mask in product(cases, masks):
+            if (case, format, mask) not in self._expected:
+                parts = split_parts(case, self.q(case), k, v)
+                results = [_reference(*part[1:], case.window, mask) for part in parts]
+                self._expected[case, format, mask] = torch.cat(results)
+
+    def error(self, case: Case, format: str, results: Sequence[Tensor], mask: Mask = "") -> float:
         """The relative L2 error of the worst request. NaN counts as infinite."""
-        expected = self._expected[case, format]
+        expected = self._expected[case, format, mask]
         actual = torch.cat([result.reshape(-1, *expected.shape[1:]) for result in results])
         squares = torch.stack([actual.float() - expected, expected]).square().sum((2, 3))
         owner = torch.repeat_interleave(ints(case.rows, self.device).long())
@@ -119,19 +138,36 @@ def hidden_tokens(rows: int, length: int, window: int | None, device: torch.devi
     return (positions > own) | (positions <= own - (window or length))
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def _spans(length: int) -> list[tuple[int, int]]:
+    """Evenly spread, with the last at the end, so that it holds the step's rows."""
+    ends = (length * (index + 1) // _SPANS for index in range(_SPANS))
+    return [(end - min(_SPAN_TOKENS, length // _SPANS), end) for end in ends]
+
+
+def _slopes(q_heads: int, device: torch.device) -> Tensor:
+    return torch.exp2(-8 * torch.arange(1, q_heads + 1, device=device) / q_heads)
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, window: int | None, mask: Mask) -> Tensor:
     requests, rows, q_heads, dim = q.shape
     _, length, kv_heads, _ = k.shape
     group = q_heads // kv_heads
     grouped = q.float().view(requests, rows, kv_heads, group, dim) * dim**-0.5
     hidden = hidden_tokens(rows, length, window, q.device)[:, None]
-    out = torch.empty_like(grouped)
+    positions = torch.arange(length, device=q.device)
+    own = positions[-rows:, None, None]
+    for first, end in _spans(length) if mask == "spans" else ():
+        hidden &= ~((first <= own) & (own < positions) & (positions < end))
+    slopes = _slopes(q_heads, q.device).view(kv_heads, group, 1)
+    out = grouped.new_empty(*grouped.shape[:-1], v.shape[-1])
     step = max(_MAX_LOGITS // (requests * group * length), 1)
     for head in range(kv_heads):
         keys, values = k[:, :, head].float(), v[:, :, head].float()
         for first in range(0, rows, step):
             some = slice(first, first + step)
             logits = torch.einsum("rngd,rtd->rngt", grouped[:, some, head], keys)
+            if mask == "alibi":
+                logits -= slopes[head] * (own[some] - positions)
             weights = logits.masked_fill_(hidden[some], -math.inf).softmax(-1)
             out[:, some, head] = torch.einsum("rngt,rtd->rngd", weights, values)
-    return out.view(-1, q_heads, dim)
+    return out.view(requests * rows, q_heads, -1)

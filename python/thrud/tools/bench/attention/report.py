@@ -112,6 +112,10 @@ def _metrics(times: Times, suite: str) -> Iterator[_Metric]:
         yield _Metric("invariant / default", partial(ratio, other, THRUD.name), "{:.2f}x")
     elif suite == "mixed":
         yield _Metric("together / apart", partial(ratio, THRUD.name, other), "{:.2f}x")
+    elif suite == "masks":
+        for variant in times.suite.variants[1:]:
+            name = variant.name.removeprefix("thrud, ")
+            yield _Metric(name, partial(ratio, variant.name, THRUD.name), "{:.2f}x")
     elif suite in ("append", "behind"):
         for variant in times.suite.variants[1:]:
             name = variant.name.removeprefix("thrud, ").removeprefix("with ")

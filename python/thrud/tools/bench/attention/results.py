@@ -77,7 +77,8 @@ def _measurement_from_json(row: dict[str, Any]) -> Measurement:
     case = row["case"]
     parsed = {"heads": Heads.parse(case["heads"]), "batch": Batch.parse(case["batch"])}
     measurement = checked(Measurement, row | {"case": case | parsed})
-    if max(*measurement.case.heads, *measurement.case.lengths, measurement.bytes) >= 2**63:
+    heads, lengths = filter(None, measurement.case.heads), measurement.case.lengths
+    if max(*heads, *lengths, measurement.bytes) >= 2**63:
         raise ValueError("a size does not fit 64 bits")
     if measurement.suite not in SUITES:
         raise ValueError(f"suite {measurement.suite!r} is not known")

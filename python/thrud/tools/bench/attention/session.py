@@ -11,7 +11,7 @@ import torch
 import thrud
 from thrud._core.arguments import forced_platform
 from thrud._files.reading import with_type
-from thrud.tools.bench.attention.cases import Case
+from thrud.tools.bench.attention.cases import Case, Mask
 from thrud.tools.bench.attention.contestant import Caches, bytes_read
 from thrud.tools.bench.attention.peers import PEERS, PeerCaches, Settings, installed_peers
 from thrud.tools.bench.attention.problem import Arena, Attend, Problem
@@ -72,8 +72,8 @@ class Session:
         for case in dict.fromkeys(SUITES[suite].cases(self._options, self._gpu)):
             shape = case.page_size, case.heads.kv_heads, case.heads.head_dim
             for format in self._options.formats:
-                thrud.page_bytes(format, *shape)
-            groups[shape, case.lengths].append(case)
+                thrud.page_bytes(format, *shape, v_head_dim=case.heads.v_head_dim)
+            groups[shape, case.heads.value_dim, case.lengths].append(case)
         return list(groups.values())
 
     @contextlib.contextmanager
@@ -113,7 +113,7 @@ class Session:
     def _measure_thrud(
         self, suite: str, cases: list[Case], format: str, problem: Problem, rivals: _Rivals
     ) -> None:
-        caches = Caches(problem, cases, format)
+        caches = Caches(problem, cases, format, [x.mask for x in SUITES[suite].variants])
         clock = HostClock(self._gpu) if SUITES[suite].host_time else self._clock
         reads: dict[int, float] = {}
         for case in cases:
@@ -123,7 +123,7 @@ class Session:
                 with self._reporting([row]):
                     row.setting = caches.kernel_name(case, variant)
                     attend = caches.attend(case, variant)
-                    row.error = _checked(problem, row, attend, _TOLERANCE)
+                    row.error = _checked(problem, row, attend, _TOLERANCE, variant.mask)
                     if case in rivals:
                         row.us, row.peer_us = WallClock().time_in_turn([attend, rivals[case]()])
                     else:
@@ -144,6 +144,8 @@ class Session:
     def _measure_peers(
         self, suite: str, cases: list[Case], formats: Iterable[str], problem: Problem
     ) -> _Rivals:
+        if cases[0].heads.value_dim != cases[0].heads.head_dim:
+            return {}  # The peers are set up for keys and values of one width.
         wanted = SUITES[suite].peers
         names = [name for name in self._peers if name in wanted or (wanted and not self._gpu)]
         rivals = {}
@@ -205,8 +207,10 @@ class Session:
             ) from None
 
 
-def _checked(problem: Problem, row: Measurement, attend: Attend, tolerance: float) -> float:
-    error = problem.error(row.case, row.format, attend(0))
+def _checked(
+    problem: Problem, row: Measurement, attend: Attend, tolerance: float, mask: Mask = ""
+) -> float:
+    error = problem.error(row.case, row.format, attend(0), mask)
     if error > tolerance:
         raise ArithmeticError(f"wrong result: a request is {error:.2%} off, over {tolerance:.0%}")
     return error

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal, NamedTuple
 
-from thrud.tools.bench.attention.cases import PAGE_SIZE, Batch, Case, Heads
+from thrud.tools.bench.attention.cases import PAGE_SIZE, Batch, Case, Heads, Mask
 
 _HEADS = Heads(24, 4, 256), Heads(32, 8, 128)
 _GRID = "1x1K", "1x8K", "1x32K", "1x128K", "8x32K", "32x8K", "64x1K", "ragged"
@@ -42,6 +42,7 @@ class Variant(NamedTuple):
     apart: bool = False  # One call for each part of the batch.
     preallocated: bool = False  # With `out` and `workspace`.
     behind: Literal["", "ordinary", "early"] = ""  # The small kernel that runs before each call.
+    mask: Mask = ""
 
 
 THRUD = Variant("thrud")
@@ -51,6 +52,11 @@ APART = Variant("thrud, parts apart", apart=True)
 BEHIND = Variant("thrud, behind a kernel", append=True, behind="ordinary")
 BEHIND_EARLY = Variant("thrud, behind a PDL kernel", append=True, behind="early")
 PREALLOCATED = Variant("thrud, given out and workspace", preallocated=True)
+MASKED = (
+    Variant("thrud, with spans", mask="spans"),
+    Variant("thrud, with a chunk", mask="chunk"),
+    Variant("thrud, with ALiBi", mask="alibi"),
+)
 
 
 def _product(
@@ -88,6 +94,15 @@ def _cliffs(options: Options, gpu: bool) -> Iterator[Case]:
     yield from _product(options, [base, long], windows=(128, 1024, 4096))
 
 
+def _shapes(options: Options, gpu: bool) -> Iterator[Case]:
+    heads = Heads(32, 4, 96), Heads(32, 4, 192, 128), Heads(32, 4, 512)
+    return _product(options, ["8x32K" if gpu else "1x8K"], heads=heads)
+
+
+def _masks(options: Options, gpu: bool) -> Iterator[Case]:
+    return _product(options, ["8x32K" if gpu else "1x8K"])
+
+
 def _prefill(options: Options, gpu: bool) -> Iterator[Case]:
     return _product(options, ["1x32K:2048" if gpu else "1x2K:2048"])
 
@@ -118,6 +133,8 @@ SUITES = {
         _grid, read=True, peers=("fa3", "xqa-mma", "xqa-wgmma", "fi-fa2"), peers_use_fp8=True
     ),
     "cliffs": Suite(_cliffs),
+    "shapes": Suite(_shapes, read=True),
+    "masks": Suite(_masks, (THRUD, *MASKED)),
     "prefill": Suite(_prefill, peers=("fa3",)),
     "mixed": Suite(_mixed, (THRUD, APART)),
     "invariance": Suite(_grid, (THRUD, INVARIANT)),
