@@ -73,6 +73,7 @@ def shape_of(batch, **options):
     cache, (_, q_heads, dim) = batch.cache, batch.q.shape
     sizes = q_heads, cache.kv_heads, dim, cache.page_size
     options.setdefault("scale", dim**-0.5)
+    options["v_head_dim"] = cache.v_head_dim
     return LayerShape(cache.format, batch.dtype, cache.device, *sizes, **options)
 
 
@@ -80,7 +81,7 @@ def routed(batch, kernel, limits=SMALL, *, sinks=None, pages=None, **options):
     shape = shape_of(batch, has_sinks=sinks is not None, **options)
     route = Route(shape, kernel, limits, min_rows=8)
     plan = route.plan(batch.rows, batch.lengths, batch.table, batch.seq_lens, batch.q_starts)
-    out = torch.full_like(batch.q, math.nan)
+    out = batch.q.new_full((*batch.q.shape[:2], shape.value_dim), math.nan)
     route.attend(plan, batch.q, batch.cache, out, sinks=sinks, pages=pages)
     return out
 
@@ -103,19 +104,18 @@ def stale_batch(format, device, lengths, rows, heads=(4, 2), dim=64, **options):
 
 def expand(batch, spans, rows, dtype=None):
     cache = batch.cache
-    shape = 2, rows, cache.kv_heads, cache.head_dim
-    k, v = torch.full(shape, 7, dtype=dtype or batch.dtype, device=batch.device)
+    k, v = (x.new_full((rows, *x.shape[1:]), 7, dtype=dtype) for x in (batch.k, batch.v))
     cache.expand(batch.table, ints(spans, batch.device), k, v)
     return k, v
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 80, (192, 128), 512], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_expanding_gives_what_is_read_less_the_offset(device, format, dim, dtype):
     batch = stale_batch(format, device, [70, 101], [1, 1], heads=(5, 5), dim=dim, page=48)
     offset = 0
     if thrud.is_packed(format):
-        offset = 8 * torch.randn(5, dim, device=device)
+        offset = 8 * torch.randn(batch.k.shape[1:], device=device)
         batch.cache.set_calibration(thrud.Calibration(offset, torch.rand_like(offset) + 0.5))
         batch.store(k=batch.k + offset)
     spans = [(1, 37, 2, 64), (0, 0, 66, 0), (0, 0, 66, 70), (1, 100, 139, 1)]
@@ -237,6 +237,27 @@ def test_keys_with_large_offsets(engine, packed_format, dim, sinks):
     assert worst_request(batch, routed(batch, kernel, **options), **options) <= BOUND
 
 
+@pytest.mark.parametrize("dim", [64, 96])
+def test_values_with_a_gain(engine, packed_format, dim):
+    device, kernel = engine
+    batch = stale_batch(packed_format, device, [30, 500], [1, 70], dim=dim)
+    batch.use_value_gain()
+    assert worst_request(batch, routed(batch, kernel)) <= BOUND
+
+
+@pytest.mark.parametrize("dim", [(192, 128), (64, 256)], ids=str)
+def test_values_of_another_width(format, dim):
+    batch = stale_batch(format, "cpu", [30, 500], [1, 70], dim=dim)
+    options = {"sinks": torch.randn(4)}
+    assert worst_request(batch, routed(batch, PLAIN, **options), **options) <= BOUND
+
+
+@pytest.mark.parametrize("mask", [{"attention_chunk": 16}, {"has_alibi": True}])
+def test_no_route_is_made_for_a_mask_that_it_would_drop(mask):
+    with pytest.raises(thrud.UnsupportedError, match="chunked attention or ALiBi"):
+        routed(stale_batch("fp6", "cpu", [40], [40]), PLAIN, **mask)
+
+
 @pytest.mark.parametrize(("spread", "bound"), [(4, 0.008), (30, 0.025)])
 def test_wide_logits_cost_what_rounding_keys_to_bf16_does(engine, spread, bound):
     device, kernel = engine
@@ -305,11 +326,13 @@ def test_short_steps_are_left_to_thrud():
 @given(
     st.sampled_from([1, 4, 8, 64]),
     st.sampled_from([1, 6, 16]),
-    st.sampled_from([64, 128, 256]),
+    st.sampled_from([64, 128, 256, 512]),
+    st.sampled_from([None, 32, 512]),
     st.sampled_from([torch.bfloat16, torch.float32]),
 )
-def test_no_shape_or_context_plans_for_over_256_mib(kv_heads, group, dim, dtype):
+def test_no_shape_or_context_plans_for_over_256_mib(kv_heads, group, dim, v_dim, dtype):
     shape = LayerShape("fp6", dtype, torch.device("cpu"), kv_heads * group, kv_heads, dim, 16, 1.0)
+    shape = shape._replace(v_head_dim=v_dim)
     assert Route(shape, PLAIN, limits_for(shape, PLAIN, 2**31), 8).most_bytes <= 256 << 20
 
 

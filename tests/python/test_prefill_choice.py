@@ -111,6 +111,10 @@ def test_no_kernel_is_tried_where_none_may_be_used():
     odd = [PLAIN._replace(attend=raising)]
     assert choose(SHAPE, odd, "thrud") == (None, "Thrud's kernel, as THRUD_PREFILL asks")
     assert "softcap" in choose(SHAPE._replace(softcap=50.0), odd, "dense").reason
+    for mask in {"attention_chunk": 8192}, {"has_alibi": True}:
+        route, reason = choose(SHAPE._replace(**mask), [PLAIN], "dense")
+        assert route is None
+        assert "chunked attention or ALiBi" in reason
     assert "window of at most" in choose(SHAPE._replace(window=400_000), odd, "auto").reason
 
 

@@ -88,6 +88,10 @@ class Route:
     min_rows: int  # A request with fewer stays on Thrud's kernel.
     min_scores: int = 0  # So does a step whose long chunks have fewer rows x keys between them.
 
+    def __post_init__(self) -> None:
+        if self.shape.attention_chunk or self.shape.has_alibi:
+            raise thrud.UnsupportedError("the dense route has no chunked attention or ALiBi")
+
     @property
     def most_bytes(self) -> int:
         """The most that `attend` takes from torch's allocator at once."""
