@@ -56,6 +56,14 @@ SPOILT = [
     ("workspace", lambda q: q.new_empty(64)[::2], "workspace must be contiguous"),
     ("window", lambda q: 0, "window is 0"),
     ("window", lambda q: -1, "window is -1"),
+    ("window_ahead", lambda q: 0, "window_ahead is 0"),
+    ("attention_chunk", lambda q: -4, "attention_chunk is -4"),
+    ("spans", lambda q: q.new_zeros(2, 1, 2, dtype=torch.int64), "spans has dtype torch.int64"),
+    ("spans", lambda q: q.new_zeros(2, 2, dtype=torch.int32), r"spans has shape \[2, 2\]"),
+    ("spans", lambda q: q.new_zeros(1, 3, 2, dtype=torch.int32), r"spans has shape \[1, 3, 2\]"),
+    ("spans", lambda q: q.new_zeros(2, 1025, 2, dtype=torch.int32), "max_spans is 1025"),
+    ("alibi_slopes", lambda q: q.new_zeros(8), "alibi_slopes has dtype torch.bfloat16"),
+    ("alibi_slopes", lambda q: q.new_zeros(2).float(), r"alibi_slopes has shape \[2\]"),
     ("softcap", lambda q: -1.0, "softcap is -1"),
     ("scale", lambda q: math.nan, "scale is nan"),
     ("scale", lambda q: 1e39, "scale is inf"),
@@ -68,9 +76,42 @@ def test_attention_names_the_bad_argument(device, name, spoil, message):
     assert_refused(batch, ValueError, message, **{name: spoil(step_of(batch).get(name, batch.q))})
 
 
-@pytest.mark.parametrize("name", ["q", "cache", "page_table", "seq_lens", "k", "out", "window"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "q",
+        "cache",
+        "page_table",
+        "seq_lens",
+        "k",
+        "out",
+        "window",
+        "window_ahead",
+        "attention_chunk",
+        "spans",
+        "alibi_slopes",
+    ],
+)
 def test_wrong_types(name):
     assert_refused(Batch("fp6", "cpu", [20, 30]), TypeError, f"{name} must be a", **{name: [1]})
+
+
+def test_a_tree_goes_with_no_other_mask_but_a_window(device):
+    batch, tree = Batch("fp6", device, [20, 30]), torch.tensor([1, 1], device=device)
+    for name, value in {
+        "window_ahead": 3,
+        "attention_chunk": 8,
+        "spans": torch.zeros(2, 1, 2, dtype=torch.int32, device=device),
+        "alibi_slopes": torch.ones(8, device=device),
+    }.items():
+        message = f"tree_mask does not go with .*{name}"
+        assert_refused(batch, thrud.UnsupportedError, message, tree_mask=tree, **{name: value})
+
+
+def test_values_and_outputs_of_the_keys_width_are_refused(device):
+    batch = Batch("fp6", device, [20, 30], dim=(192, 128))
+    assert_refused(batch, ValueError, r"v has shape \[2, 1, 192\]", v=batch.k[:2])
+    assert_refused(batch, ValueError, r"out has shape \[2, 8, 192\]", out=batch.q.clone())
 
 
 @pytest.mark.parametrize("fault", ["length", "page id"])
@@ -111,7 +152,11 @@ def test_what_only_the_gpu_refuses():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"head_dim": 96}, thrud.UnsupportedError, r"head_dim 96 .*\(64, 128 or 256\)"),
+        ({"head_dim": 72}, thrud.UnsupportedError, "head_dim 72 .*16 from 32 to 256, or 512"),
+        ({"head_dim": 16}, thrud.UnsupportedError, "head_dim 16 "),
+        ({"v_head_dim": 272}, thrud.UnsupportedError, "v_head_dim 272 "),
+        ({"v_head_dim": -64}, thrud.UnsupportedError, "v_head_dim -64 "),
+        ({"v_head_dim": 64.0}, TypeError, "v_head_dim must be an integer"),
         ({"head_dim": 2**32 + 64}, ValueError, "head_dim .* does not fit"),
         ({"page_size": 24}, ValueError, "page_size 24"),
         ({"page_size": 16.0}, TypeError, "page_size must be an integer"),

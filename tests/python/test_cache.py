@@ -11,6 +11,8 @@ import thrud
 PAGES, PAGE, HEADS, DIM = 6, 32, 2, 64
 # The relative errors of normal keys and values.
 PACKED_ERRORS = {"fp6": (0.026, 0.026), "k6v4": (0.026, 0.105), "int4": (0.105, 0.105)}
+# One scale serves a whole row, and among 512 channels the largest is larger.
+WIDEST_ERRORS = {"fp6": (0.028, 0.028), "k6v4": (0.028, 0.11), "int4": (0.11, 0.11)}
 SIZES = {"2": 2, "p": PAGES, "t": PAGE, "h": HEADS, "d": DIM}
 
 
@@ -33,13 +35,15 @@ def test_bytes_a_token(format, size):
     assert cache.nbytes == cache.data.untyped_storage().nbytes() == 5 * 48 * 3 * size
 
 
-def test_read_gives_back_what_was_appended(format, device):
-    batch = Batch(format, device, [70, 9], heads=(2, 2))
+@pytest.mark.parametrize("dim", [128, 80, (192, 128), 512], ids=str)
+def test_read_gives_back_what_was_appended(format, device, dim):
+    batch = Batch(format, device, [70, 9], heads=(2, 2), dim=dim)
+    limits = WIDEST_ERRORS if dim == 512 else PACKED_ERRORS
     for side, given in enumerate((batch.k, batch.v)):
         read = batch.cache.read(batch.slots)[side]
         assert read.dtype == torch.float32
         if format in PACKED_ERRORS:
-            assert relative_error(read, given) < PACKED_ERRORS[format][side]
+            assert relative_error(read, given) < limits[format][side]
         else:
             assert torch.equal(read, given.to(STORED_TYPES[format]).float())
 
@@ -66,6 +70,16 @@ def test_wrap_uses_the_engines_memory(format, device, layout):
     )
     for side, given in ((k, batch.k), (v, batch.v)):
         assert torch.equal(side.float().flatten(0, 1)[batch.slots], given.to(side.dtype).float())
+    batch.check()
+
+
+@pytest.mark.parametrize("format", STORED_TYPES)
+def test_wrap_takes_keys_and_narrower_values_that_share_rows(format, device):
+    memory = torch.zeros(3, 16, 2, 192 + 128, dtype=STORED_TYPES[format], device=device)
+    cache = thrud.PagedCache.wrap(*memory.split([192, 128], dim=-1))
+    batch = Batch(format, device, [48], [3], heads=(4, 2), dim=(192, 128), cache=cache)
+    given = torch.cat([batch.k, batch.v], dim=-1).to(memory.dtype)
+    assert torch.equal(memory.float().flatten(0, 1)[batch.slots], given.float())
     batch.check()
 
 

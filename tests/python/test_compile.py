@@ -110,6 +110,22 @@ def test_every_option_reaches_the_kernel(packed_format, device):
     assert torch.equal(out, batch.attend(**options))
 
 
+@pytest.mark.parametrize("appends", [False, True])
+def test_each_mask_and_the_value_gain_reach_the_kernel(device, appends):
+    batch = Batch("fp6", device, [40], [8], dim=(192, 128))
+    batch.use_value_gain()
+    new = {"k": batch.k[-8:], "v": batch.v[-8:]} if appends else {}
+    spans = ints([[(20, 38)]], device)
+    attend = torch.compile(batch.attend, fullgraph=True, backend="aot_eager")
+    for options in (
+        {"causal": False, "window_ahead": 2},
+        {"attention_chunk": 35},
+        {"window": 5, "spans": spans, "spans_in_window": True},
+        {"alibi_slopes": torch.rand(8, device=device)},
+    ):
+        batch.check(attend(**new, **options), **options)
+
+
 def test_bad_input_is_still_named(device):
     batch = Batch("fp6", device, [40])
     batch.seq_lens = batch.seq_lens.long()

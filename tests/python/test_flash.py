@@ -11,10 +11,10 @@ from harness import Batch, input_type, ints, relative_error
 import thrud
 
 PAGE, WIDTH, KV_HEADS = 16, 5, 2
-WINDOWS = [(-1, -1), (-1, 0), (0, 0), (7, 0), (20, 20), (200, 200), (9, 4), (9, -1)]
+WINDOWS = [(-1, -1), (-1, 0), (0, 0), (7, 0), (20, 20), (200, 200), (9, 4), (9, -1), (-1, 3)]
 
 
-def flash_reference(q, k, v, *, causal, window_size, softmax_scale, softcap):
+def flash_reference(q, k, v, *, causal, window_size, softmax_scale, softcap, alibi_slopes):
     """One sequence, by FlashAttention's docstring: masks are aligned to the bottom right."""
     k, v = (x.double().cpu().repeat_interleave(q.shape[1] // KV_HEADS, 1) for x in (k, v))
     scores = torch.einsum("nhd,thd->hnt", q.double().cpu(), k) * (
@@ -24,6 +24,8 @@ def flash_reference(q, k, v, *, causal, window_size, softmax_scale, softcap):
         scores = softcap * torch.tanh(scores / softcap)
     left, right = window_size[0], 0 if causal else window_size[1]
     ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
+    if alibi_slopes is not None:
+        scores -= alibi_slopes.double().cpu().view(-1, 1, 1) * ahead.abs()
     hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
     scores = scores.masked_fill(hidden, -math.inf)
     return torch.einsum("hnt,thd->nhd", scores.softmax(-1).nan_to_num(0), v), scores.logsumexp(-1)
@@ -38,19 +40,21 @@ def test_a_seeded_grid_of_options(format, device):
     dice, dtype = random.Random(format), input_type(format)
     grid = itertools.product([False, True], WINDOWS, ["none", "same", "other"])
     for causal, window_size, new in grid:
-        if not causal and window_size[1] not in (0, window_size[0]):
-            continue
-        batch, dim = dice.choice([1, 3]), dice.choice([64, 128, 256])
+        batch, dim = dice.choice([1, 3]), dice.choice([32, 64, 80, 128, 192, 256])
+        v_dim = dice.choice([dim, dim, 128])
         seqlen_q, heads = dice.choice([1, 1, 4, 19]), KV_HEADS * dice.choice([1, 3])
         seqlen_new = {"none": 0, "same": seqlen_q, "other": dice.randint(1, 20)}[new]
         paged = dice.random() < 0.7
         page_size, width = (PAGE, WIDTH) if paged else (PAGE * WIDTH, 1)
         cache, twin = (
-            thrud.PagedCache(4 * width, page_size, KV_HEADS, dim, format=format, device=device)
+            thrud.PagedCache(
+                4 * width, page_size, KV_HEADS, dim, v_head_dim=v_dim, format=format, device=device
+            )
             for _ in range(2)
         )
         everywhere = torch.arange(4 * PAGE * WIDTH, device=device)
-        cache.append(*torch.randn(2, len(everywhere), KV_HEADS, dim).to(device, dtype), everywhere)
+        old = (torch.randn(len(everywhere), KV_HEADS, x).to(device, dtype) for x in (dim, v_dim))
+        cache.append(*old, everywhere)
         twin.data.copy_(cache.data)
 
         table = (torch.randperm(4 * width) if paged else torch.arange(4)).view(4, width)
@@ -69,11 +73,13 @@ def test_a_seeded_grid_of_options(format, device):
         elif new == "none" and dice.random() < 0.2:
             lengths, arguments["cache_seqlens"] = [PAGE * WIDTH] * batch, None
         q = torch.randn(batch, seqlen_q, heads, dim).to(device, dtype)
-        k, v = torch.randn(2, batch, seqlen_new, KV_HEADS, dim).to(device, dtype)
+        k, v = (torch.randn(batch, seqlen_new, KV_HEADS, x).to(device, dtype) for x in (dim, v_dim))
         if seqlen_new:
             arguments |= {"k": k, "v": v}
         options = {"causal": causal, "window_size": window_size}
         options |= {"softmax_scale": dice.choice([None, 0.2]), "softcap": dice.choice([0.0, 2.0])}
+        slopes = torch.rand(heads).to(device)
+        options["alibi_slopes"] = dice.choice([None, None, slopes, slopes[None]])
 
         out, lse = thrud.flash_attn_with_kvcache(
             q, cache, return_softmax_lse=True, **arguments, **options
@@ -108,11 +114,10 @@ ONES = torch.ones(2, 1, 1, 64)
     [
         *(
             ({name: ONES}, thrud.UnsupportedError, name)
-            for name in ("rotary_cos", "rotary_sin", "cache_leftpad", "alibi_slopes")
+            for name in ("rotary_cos", "rotary_sin", "cache_leftpad")
         ),
         ({"num_splits": 4}, thrud.UnsupportedError, "num_splits"),
-        ({"window_size": (9, 4)}, thrud.UnsupportedError, r"window_size \(9, 4\)"),
-        ({"window_size": (9, -1)}, thrud.UnsupportedError, "window_size"),
+        ({"alibi_slopes": torch.ones(2, 1)}, thrud.UnsupportedError, "for each sequence"),
         ({"window_size": 9}, TypeError, "window_size"),
         ({"causal": None}, TypeError, "causal"),
         ({"k_cache": ONES}, TypeError, r"PagedCache\.wrap"),

@@ -51,6 +51,20 @@ def test_a_graph_of_every_call_sees_a_new_calibration(packed_format):
 
 
 @pytest.mark.cuda
+def test_a_graph_sees_new_spans_slopes_and_value_gains(packed_format):
+    batch = Batch(packed_format, "cuda", [900, 70], [8, 8], dim=96)
+    batch.cache.enable_value_gain()
+    spans, slopes = ints([[(0, 0)]] * 2, "cuda"), torch.zeros(8, device="cuda")
+    options = {"window": 50, "spans": spans, "alibi_slopes": slopes}
+    graph, out = captured(lambda: batch.attend(**options))
+    spans.copy_(ints([[(700, 898)], [(64, 70)]], "cuda"))
+    slopes.uniform_(0, 0.1)
+    batch.use_value_gain()
+    graph.replay()
+    batch.check(out, **options)
+
+
+@pytest.mark.cuda
 def test_calls_wait_for_the_current_stream(format):
     batch = Batch(format, "cuda", [3000, 500])
     expected, lengths, newest = batch.attend(), batch.seq_lens.clone(), batch.slots[-1:]

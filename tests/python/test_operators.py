@@ -32,8 +32,11 @@ def every_call(device):
         cache.expand(table, spans, *expanded)
         before = thrud.attention(q, cache, table, lengths, return_lse=True, scale=0.001)
         after = thrud.attention(q, cache, table, lengths, k=-k, v=k, slots=slots, return_lse=True)
+        masks = {"attention_chunk": 16, "spans": table.new_tensor([[[17, 20]], [[0, 0]]])}
+        masked = thrud.attention(q, cache, table, lengths, **masks)
+        masked += thrud.attention(q, cache, table, lengths, k=k, v=k, slots=slots, **masks)
         chained = thrud.linear_overlapped(x, weight, second, split=8)
-        return *stored, *expanded, *thrud.merge(*before, *after), *chained
+        return *stored, *expanded, *thrud.merge(*before, *after), masked, *chained
 
     return function, rows(2, width, device)
 

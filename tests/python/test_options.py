@@ -47,7 +47,7 @@ def wrap(**options):
     ("call", "names", "values"),
     [
         (attend, "causal batch_invariant return_lse", NOT_FLAGS),
-        (attend, "window max_q_len", NOT_INTEGERS),
+        (attend, "window max_q_len window_ahead attention_chunk", NOT_INTEGERS),
         (attend, "scale softcap", NOT_NUMBERS),
         (linear, "constant row_invariant", NOT_FLAGS),
         (overlapped, "constant", NOT_FLAGS),
@@ -55,7 +55,7 @@ def wrap(**options):
         (plan, "residual constant", NOT_FLAGS),
         (plan, "n k rows", NOT_INTEGERS),
         (workspace, "batch_invariant", NOT_FLAGS),
-        (workspace, "q_heads kv_heads head_dim", NOT_INTEGERS),
+        (workspace, "q_heads kv_heads head_dim v_head_dim", NOT_INTEGERS),
         (name_kernel, "batch_invariant", NOT_FLAGS),
         (name_kernel, "requests q_len", NOT_INTEGERS),
         (wrap, "k_scale v_scale", NOT_NUMBERS),

@@ -89,12 +89,13 @@ def test_questions_about_the_build(device):
     assert thrud.formats() == ("bf16", "fp16", "fp8", "fp6", "k6v4", "int4")
     assert [name for name in thrud.formats() if thrud.is_packed(name)] == ["fp6", "k6v4", "int4"]
     assert thrud.supports("fp6", 1056, 4, 256)
-    assert not thrud.supports("fp6", 16, 4, 96)
+    assert not thrud.supports("fp6", 16, 4, 72)
+    assert not thrud.supports("fp6", 16, 4, 64, v_head_dim=72)
     assert not thrud.supports("fp7", 16, 4, 64)
     assert thrud.head_dims("fp6") == tuple(d for d in range(600) if thrud.supports("fp6", 16, 1, d))
     thrud.check_layer("fp6", q_heads=24, kv_heads=4, head_dim=256)
-    with pytest.raises(thrud.UnsupportedError, match="v_head_dim 64"):
-        thrud.check_layer("fp6", kv_heads=4, head_dim=256, v_head_dim=64)
+    with pytest.raises(thrud.UnsupportedError, match="v_head_dim 72"):
+        thrud.check_layer("fp6", kv_heads=4, head_dim=256, v_head_dim=72)
     assert thrud.check_device(device) == torch.empty(0, device=device).device
     name = thrud.kernel_name(format="fp6", q_heads=8, kv_heads=2, head_dim=64, device=device)
     assert "fp6" in name

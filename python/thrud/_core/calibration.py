@@ -15,6 +15,7 @@ from thrud._core.arguments import Arguments, context, require_tensor
 from thrud._core.device import Device, check_device
 from thrud._core.native import Struct, library, structs
 from thrud._core.scalars import int32, value_dim
+from thrud._core.support import check_layer
 
 # Kept outside CalibrationSums, which could otherwise be neither copied nor pickled.
 _SUMS_LOCK = threading.Lock()
@@ -116,6 +117,8 @@ class CalibrationSums:
                 raise ValueError(
                     f"v has shape {list(v.shape)}, but [kv_heads, v_head_dim] is {list(heads)}"
                 )
+            # Here, so that a refusal names v and comes before k is added.
+            check_layer("fp6", kv_heads=heads[0], head_dim=self._sums.shape[2], v_head_dim=heads[1])
         with self._in_turn():
             sums = _struct(self._sums, self._key_count, self._query_count)
             library().thrud_calibration_add(context(device), byref(sums), queries, keys)
