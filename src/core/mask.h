@@ -108,6 +108,16 @@ THRUD_SHARED Visible visible_to_node(const AttentionProblem& problem, const Requ
   return {greater(lesser(start + depth - problem.window + 1, start), 0), request.length, ~shown};
 }
 
+// Lean CUDA kernels (plan/instances.h) never get a problem with rare masks. Their files say so,
+// which makes them a quarter shorter.
+THRUD_SHARED bool has_rare_masks([[maybe_unused]] const AttentionProblem& problem) {
+#if defined(THRUD_LEAN_KERNELS) && defined(__CUDA_ARCH__)
+  return false;
+#else
+  return problem.rare.used;
+#endif
+}
+
 // What the row at `position` sees under the rare masks, before it is cut to the request's length.
 // Neither end falls as the position rises, whatever the spans hold.
 THRUD_SHARED Range rare_reach(const AttentionProblem& problem, const Request& request,
@@ -134,7 +144,7 @@ THRUD_SHARED Range rare_reach(const AttentionProblem& problem, const Request& re
 THRUD_SHARED Range reach(const AttentionProblem& problem, const Request& request, int first,
                          int last) {
   const int start = request.step_start();
-  if (problem.rare.used) {
+  if (has_rare_masks(problem)) {
     const Range earliest = rare_reach(problem, request, start + first);
     const Range latest = first == last ? earliest : rare_reach(problem, request, start + last);
     return {greater(earliest.begin, 0), clamped(latest.end, 0, request.length)};

@@ -1,23 +1,35 @@
 set(THRUD_CUDA_KERNELS "" CACHE STRING
-  "Build attention only for these formats and head dims, such as fp6_128;bf16_256. Empty: all")
+  "Build attention only for these instances, such as fp6_128;bf16_general. Empty: all")
 option(THRUD_CUDA_FORBID_SPILLS "Fail the build if a kernel spills registers" OFF)
 
-# Each instance is a file, so that they compile in parallel.
-set(list_file ${PROJECT_SOURCE_DIR}/src/core/instances.h)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${list_file})
-file(READ ${list_file} list_text)
-set(entry "{Format::k([A-Za-z0-9]+), +kHead([0-9]+)}")
-string(REGEX MATCHALL "${entry}" instances "${list_text}")
+# The names in the braces that follow `declaration` in a header, less their prefix.
+function(read_names result header declaration prefix)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
+  file(READ ${PROJECT_SOURCE_DIR}/${header} text)
+  string(REGEX MATCH "${declaration}[^{]*{([^}]*)}" text "${text}")
+  string(REGEX MATCHALL "${prefix}[A-Za-z0-9]+" names "${CMAKE_MATCH_1}")
+  list(TRANSFORM names REPLACE "^${prefix}" "")
+  set(${result} ${names} PARENT_SCOPE)
+endfunction()
+read_names(formats src/core/formats.h "enum class Format" k)
+read_names(dims src/plan/instances.h "HeadShape kLeanShapes" kHead)
+
+# Many files, so that they compile in parallel.
 set(built "")
-foreach(instance IN LISTS instances)
-  string(REGEX MATCH "${entry}" instance "${instance}")
-  string(TOLOWER "${CMAKE_MATCH_1}_${CMAKE_MATCH_2}" name)
-  set(arguments "Format::k${CMAKE_MATCH_1}, kHead${CMAKE_MATCH_2}.key_dim")
-  if(NOT THRUD_CUDA_KERNELS OR name IN_LIST THRUD_CUDA_KERNELS)
-    configure_file(attention/instance.cu.in attention_${name}.cu @ONLY)
+foreach(format IN LISTS formats)
+  foreach(dim IN ITEMS general ${dims})
+    string(TOLOWER "${format}_${dim}" name)
+    if(THRUD_CUDA_KERNELS AND NOT name IN_LIST THRUD_CUDA_KERNELS)
+      continue()
+    elseif(dim STREQUAL general)
+      configure_file(attention/general.cu.in attention_${name}.cu @ONLY)
+      string(APPEND built "add_general_kernels<Format::k${format}>(built);\n")
+    else()
+      configure_file(attention/lean.cu.in attention_${name}.cu @ONLY)
+      string(APPEND built "add_lean_kernels<Format::k${format}, ${dim}>(built);\n")
+    endif()
     target_sources(thrud_objects PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/attention_${name}.cu")
-    string(APPEND built "Kernels::of<${arguments}>(),\n")
-  endif()
+  endforeach()
 endforeach()
 if(NOT built)
   message(FATAL_ERROR "THRUD_CUDA_KERNELS (${THRUD_CUDA_KERNELS}) names no kernel; try fp6_128")
@@ -27,8 +39,10 @@ configure_file(attention/built_kernels.inc.in built_kernels.inc @ONLY)
 target_sources(thrud_objects PRIVATE
   attention/attention.cu
   attention/merge_outputs.cu
+  attention/value_gain.cu
   cache/append.cu
   cache/expand.cu
+  cache/expand_general.cu
   cache/read.cu
   cache/sums.cu
   device.cu

@@ -4,6 +4,7 @@
 #include "core/cache.h"
 #include "core/rotation.h"
 #include "cuda/ptx/math.cuh"
+#include "plan/instances.h"
 
 namespace thrud::cuda {
 
@@ -63,14 +64,17 @@ THRUD_DEVICE void hadamard(float (&x)[kCount], uint32_t lanes) {
   }
 }
 
-// Every lane of the warp must take part in the methods that look at the whole row.
+// Every lane of the warp must take part in the methods that look at the whole row. If kDim is no
+// power of two, the last quarter of the lanes have zeros.
 template <int kDim, int kChannels = kSliceChannels>
 struct RowSlice {
-  static constexpr int kLanes = kDim / kChannels;
+  static constexpr int kLanes = power_of_two_width(kDim) / kChannels;
 
   float x[kChannels];
 
   THRUD_DEVICE static int first_channel() { return ptx::thread_index() % kLanes * kChannels; }
+
+  THRUD_DEVICE static bool in_first_half() { return ptx::thread_index() % kLanes < kLanes / 2; }
 
   THRUD_DEVICE static RowSlice widened(const RawChannels<kChannels>& raw, Dtype dtype) {
     RowSlice slice;
@@ -83,13 +87,13 @@ struct RowSlice {
     return slice;
   }
 
-  // One head of a calibration array, or `absent` everywhere if there is none.
-  THRUD_DEVICE static RowSlice calibration(const float* array, int head, float absent) {
+  // One head of a calibration array that is `dim` wide, or `absent` everywhere if there is none.
+  THRUD_DEVICE static RowSlice calibration(const float* array, int head, int dim, float absent) {
     RowSlice slice;
 #pragma unroll
     for (int i = 0; i < kChannels; i += 4) {
       float4 four{absent, absent, absent, absent};
-      const int at = head * kDim + first_channel() + i;
+      const int at = head * dim + first_channel() + i;
       if (array != nullptr) four = *reinterpret_cast<const float4*>(array + at);
       slice.x[i] = four.x;
       slice.x[i + 1] = four.y;
@@ -99,18 +103,37 @@ struct RowSlice {
     return slice;
   }
 
+  // 1 / sqrt(d), for the lane's block of the rotation.
+  THRUD_DEVICE static float rotation_norm() {
+    constexpr float kFirstBlock = rotation_block(kDim, 0);
+    constexpr float kLastBlock = rotation_block(kDim, kDim - 1);
+    return in_first_half() ? 1.0F / sqrtf(kFirstBlock) : 1.0F / sqrtf(kLastBlock);
+  }
+
   // x = signs * x / sqrt(d): the first half of the rotation.
   THRUD_DEVICE void apply_signs() {
     const uint32_t first = ptx::here(threadIdx.x) % kLanes * kChannels;
     const auto flips =
-        static_cast<uint32_t>(rotation_signs(static_cast<int>(first / 64)) >> (first % 64));
-    const float norm = 1.0F / sqrtf(kDim);
+        static_cast<uint32_t>(rotation_signs<kDim>(static_cast<int>(first / 64)) >> (first % 64));
+    const float norm = rotation_norm();
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) x[i] *= (flips >> i & 1) != 0 ? -norm : norm;
   }
 
   // x = H x: the second half.
-  THRUD_DEVICE void apply_hadamard() { hadamard<kLanes>(x, ptx::kAllLanes); }
+  THRUD_DEVICE void apply_hadamard() {
+    constexpr int kLastBlockLanes = rotation_block(kDim, kDim - 1) / kChannels;
+    hadamard<kLastBlockLanes>(x, ptx::kAllLanes);
+    if constexpr (kLastBlockLanes < kLanes) {
+      // The first block is twice as wide as the last, and takes one more step.
+      const float sign = (ptx::lane_index() & kLastBlockLanes) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+      for (float& own : x) {
+        const float other = __shfl_xor_sync(ptx::kAllLanes, own, kLastBlockLanes);
+        if (in_first_half()) own = fmaf(own, sign, other);
+      }
+    }
+  }
 
   // NaN if the row holds one.
   [[nodiscard]] THRUD_DEVICE float largest_magnitude() const {

@@ -16,6 +16,9 @@ namespace thrud {
 
 enum class Kind : int32_t { kLean, kGeneral };
 
+// Lanes and warps share out a row as if it were this wide: 128 for 96, and 256 for 192.
+THRUD_SHARED constexpr int power_of_two_width(int dim) { return dim % 3 == 0 ? dim / 3 * 4 : dim; }
+
 struct Instance {
   Format format;
   HeadShape head;
@@ -23,9 +26,9 @@ struct Instance {
 
   [[nodiscard]] THRUD_SHARED constexpr bool general() const { return kind == Kind::kGeneral; }
 
-  // The channels of a result. Four warps share them in whole fragments, so 96 takes as much as 128.
+  // The channels of a result, which four warps share equally.
   [[nodiscard]] THRUD_SHARED constexpr int output_dim() const {
-    return head.value_dim % 3 == 0 ? head.value_dim / 3 * 4 : head.value_dim;
+    return power_of_two_width(head.value_dim);
   }
 
   constexpr bool operator==(const Instance&) const = default;
@@ -51,6 +54,11 @@ constexpr Instance instance_for(Format format, HeadShape head, bool general) {
   const Kind kind = general || !is_lean(head) ? Kind::kGeneral : Kind::kLean;
   const auto holds = [&](const HeadShape& shape) { return shape.holds(head); };
   return {format, *std::ranges::find_if(shapes_of(format, kind), holds), kind};
+}
+
+// For append and expand, whose general kernels are also those that know of a value gain.
+constexpr Instance instance_for(const Cache& cache) {
+  return instance_for(cache.format, cache.head, cache.value_gain != nullptr);
 }
 
 constexpr Instance instance_for(const AttentionShape& shape) {

@@ -1,29 +1,24 @@
-// The attention kernels of one format and head dim, which are compiled in a file of their own.
+// The attention kernels of an instance. They are compiled in files of their own, which CMake makes
+// from lean.cu.in and general.cu.in.
 #pragma once
+
+#include <vector>
 
 #include "cuda/attention/tile/partials.cuh"
 #include "cuda/cuda.h"
 
 namespace thrud::cuda {
 
-// Tries the row tiles from kIndex on.
-template <Format kFormat, int kDim, size_t kIndex = 0>
-void launch_tiles(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
-                  const Queue& queue);
+struct Kernels {
+  Instance instance;
+  void (*tiles)(const AttentionProblem&, const TileLaunch&, const Partials&, const Queue&);
+  void (*chunks)(const AttentionProblem&, int min_rows, const Queue&);  // Null if general.
+};
 
 template <Format kFormat, int kDim>
-void launch_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue);
+void add_lean_kernels(std::vector<Kernels>& built);
 
-struct Kernels {
-  Format format;
-  int head_dim;
-  decltype(&launch_tiles<Format::kBf16, 64>) tiles;
-  decltype(&launch_chunks<Format::kBf16, 64>) chunks;
-
-  template <Format kFormat, int kDim>
-  static constexpr Kernels of() {
-    return {kFormat, kDim, launch_tiles<kFormat, kDim>, launch_chunks<kFormat, kDim>};
-  }
-};
+template <Format kFormat>
+void add_general_kernels(std::vector<Kernels>& built);
 
 }  // namespace thrud::cuda

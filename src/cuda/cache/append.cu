@@ -1,10 +1,10 @@
 // Attention waits for these kernels, so they work out all that they can before their own wait.
 #include <cuda_fp8.h>
 
-#include "core/instances.h"
 #include "cuda/cache/packed_row.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/traits.cuh"
 
 namespace thrud::cuda {
 namespace {
@@ -62,13 +62,14 @@ class Route {
   CacheSide side_;
 };
 
-template <int kDim>
+template <int kDim, bool kGeneral>
 __global__ void __launch_bounds__(kThreads) append_plain(const __grid_constant__ Append append) {
   using Row = RowSlice<kDim, kPlainLaneChannels>;
   ptx::let_successor_start();
   const int index =
       ptx::block_index() * (kThreads / Row::kLanes) + ptx::thread_index() / Row::kLanes;
   if (index >= append.k.tokens * append.k.heads) return;
+  if (kGeneral && Row::first_channel() >= append.cache.head.dim(Route::part())) return;
   const Route route(append, index);
   ptx::prefetch_line(route.source() + 2 * Row::first_channel());
 
@@ -91,52 +92,71 @@ __global__ void __launch_bounds__(kThreads) append_plain(const __grid_constant__
   if (target.wanted) reinterpret_cast<uint2*>(stored)[lane] = codes;
 }
 
-// A lane's channels of a calibration array, which may be absent.
-template <int kDim>
+// Whether a lane's i-th channel is among a head's `dim`. The others are stored as zeros.
+template <int kDim, bool kGeneral>
+THRUD_DEVICE bool has_channel(int i, int dim) {
+  using Fields = LaneFields<kDim>;
+  return !kGeneral || Fields::first_channel() + i * Fields::kChannelStride < dim;
+}
+
+// A lane's channels of a calibration array that is `dim` wide, and may be absent.
+template <int kDim, bool kGeneral>
 class LaneCalibration {
  public:
   using Fields = LaneFields<kDim>;
 
-  THRUD_DEVICE LaneCalibration(const float* array, int head)
-      : first_(array == nullptr ? nullptr : array + head * kDim + Fields::first_channel()) {
-    if (array != nullptr) ptx::prefetch_line(array + head * kDim + ptx::lane_index() * kDim / 32);
+  THRUD_DEVICE LaneCalibration(const float* array, int head, int dim)
+      : first_(array == nullptr ? nullptr : array + head * dim + Fields::first_channel()),
+        dim_(dim) {
+    if (array != nullptr) ptx::prefetch_line(array + head * dim + ptx::lane_index() * dim / 32);
   }
 
   [[nodiscard]] THRUD_DEVICE typename Fields::Row load(float absent) const {
     typename Fields::Row row;
 #pragma unroll
     for (int i = 0; i < Fields::kCount; ++i) {
-      row.x[i] = first_ == nullptr ? absent : first_[i * Fields::kChannelStride];
+      const bool present = first_ != nullptr && has_channel<kDim, kGeneral>(i, dim_);
+      row.x[i] = present ? first_[i * Fields::kChannelStride] : absent;
     }
     return row;
   }
 
  private:
   const float* first_;
+  int dim_;
 };
 
-template <int kDim, Format kFormat, Part kPart, int kRowWarps>
+template <class T, Part kPart, int kRowWarps>
 THRUD_DEVICE void append_packed_row(const Append& append, const Route& route) {
-  using Fields = LaneFields<kDim>;
-  using Encoded = PackedRow<packed::CodeOf<kFormat, kPart>, kDim>;
   constexpr bool kKey = kPart == Part::kKey;
-  constexpr bool kRotated = kKey || format_info(kFormat).rotates_values();
+  constexpr bool kRotated = kKey || format_info(T::kFormat).rotates_values();
+  constexpr int kDim = kKey ? T::kKeyDim : T::kValueDim;
+  using Fields = LaneFields<kDim>;
+  using Encoded = PackedRow<packed::CodeOf<T::kFormat, kPart>, kDim>;
+  using Calibration = LaneCalibration<kDim, T::kGeneral>;
+  const Cache& cache = append.cache;
+  const int dim = T::kGeneral ? cache.head.dim(kPart) : kDim;
   const auto* source = reinterpret_cast<const uint16_t*>(route.source()) + Fields::first_channel();
   ptx::prefetch_line(source);
-  const LaneCalibration<kDim> offset(kKey ? append.cache.key_offset : nullptr, route.head());
-  const LaneCalibration<kDim> gain(kKey ? append.cache.key_gain : nullptr, route.head());
-  const uint64_t flips = rotation_signs(Fields::group()) >> Fields::first_channel() % 64;
+  const float* value_gain = T::kGeneral ? cache.value_gain : nullptr;
+  const Calibration offset(kKey ? cache.key_offset : nullptr, route.head(), dim);
+  const Calibration gain(kKey ? cache.key_gain : value_gain, route.head(), dim);
+  const uint64_t flips[] = {rotation_signs<kDim>(Fields::group()) >> Fields::first_channel() % 64,
+                            rotation_signs<kDim>(Fields::group() + 1) >> Fields::word()};
+  const float norm = Fields::Row::rotation_norm();
   float factors[Fields::kCount];
 #pragma unroll
   for (int i = 0; i < Fields::kCount; ++i) {
-    factors[i] = ((flips >> i * Fields::kChannelStride & 1) != 0 ? -1.0F : 1.0F) / sqrtf(kDim);
+    factors[i] = ((flips[i / 8] >> i % 8 * Fields::kChannelStride & 1) != 0 ? -1.0F : 1.0F) * norm;
   }
 
   ptx::wait_for_predecessor();
   const Route::Target target = route.target();
   uint16_t raw[Fields::kCount];
 #pragma unroll
-  for (int i = 0; i < Fields::kCount; ++i) raw[i] = source[i * Fields::kChannelStride];
+  for (int i = 0; i < Fields::kCount; ++i) {
+    raw[i] = has_channel<kDim, T::kGeneral>(i, dim) ? source[i * Fields::kChannelStride] : 0;
+  }
   const auto offsets = offset.load(0);
   const auto gains = gain.load(1);
 
@@ -144,7 +164,7 @@ THRUD_DEVICE void append_packed_row(const Append& append, const Route& route) {
 #pragma unroll
   for (int i = 0; i < Fields::kCount; ++i) {
     float x = ptx::unpack(route.dtype(), raw[i]).x;
-    if constexpr (kKey) x = quick_quotient(x - offsets.x[i], gains.x[i]);
+    if constexpr (kKey || T::kGeneral) x = quick_quotient(x - offsets.x[i], gains.x[i]);
     // Never fused with the sums that follow, so that every kernel stores the same bytes.
     row.x[i] = kRotated ? __fmul_rn(x, factors[i]) : x;
   }
@@ -154,8 +174,8 @@ THRUD_DEVICE void append_packed_row(const Append& append, const Route& route) {
     if (!wins_in_block<kRowWarps>(encoded.rank())) return;
   }
   if (!target.wanted) return;
-  encoded.store(target.block + target.token * packed::kChunkRowBytes + Encoded::word_offset());
-  constexpr BlockLayout kLayout = block_layout(kFormat, kDim);
+  encoded.store(target.block, target.token);
+  constexpr BlockLayout kLayout = block_layout(T::kFormat, {T::kKeyDim, T::kValueDim});
   auto* scales =
       reinterpret_cast<uint16_t*>(target.block + (kKey ? kLayout.key_bytes : -kLayout.scale_bytes));
   if (ptx::lane_index() == 0) scales[2 * target.token + static_cast<int>(kPart)] = encoded.scale();
@@ -163,7 +183,7 @@ THRUD_DEVICE void append_packed_row(const Append& append, const Route& route) {
 
 // The kRowWarps warps of a row share out its candidate scales. The bound of one block keeps the
 // compiler from saving registers by starting some loads only after others have ended.
-template <int kDim, Format kFormat, int kRowWarps>
+template <class T, int kRowWarps>
 __global__ void __launch_bounds__(kThreads, 1)
     append_packed(const __grid_constant__ Append append) {
   ptx::let_successor_start();
@@ -174,9 +194,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   const Route route(append, index);
   if (Route::part() == Part::kKey) {
-    append_packed_row<kDim, kFormat, Part::kKey, kRowWarps>(append, route);
+    append_packed_row<T, Part::kKey, kRowWarps>(append, route);
   } else {
-    append_packed_row<kDim, kFormat, Part::kValue, kRowWarps>(append, route);
+    append_packed_row<T, Part::kValue, kRowWarps>(append, route);
   }
 }
 
@@ -187,12 +207,12 @@ void launch_rows(const Append& append, int block_rows, const Queue& queue) {
 }
 
 // A block a row is the quickest while multiprocessors are idle, but repeats most of the work.
-template <int kDim, Format kFormat>
+template <class T>
 void launch_packed(const Append& append, const Queue& queue) {
   if (append.k.tokens * append.k.heads <= queue.sm_count) {
-    launch_rows<append_packed<kDim, kFormat, kBlockWarps>>(append, 1, queue);
+    launch_rows<append_packed<T, kBlockWarps>>(append, 1, queue);
   } else {
-    launch_rows<append_packed<kDim, kFormat, 1>>(append, kBlockWarps, queue);
+    launch_rows<append_packed<T, 1>>(append, kBlockWarps, queue);
   }
 }
 
@@ -200,11 +220,12 @@ void launch_packed(const Append& append, const Queue& queue) {
 
 void append(const SlotProblem& problem, const Queue& queue) {
   const Append append{problem, UINT64_MAX / problem.cache.page_size + 1};
-  with_instance(problem.cache.format, problem.cache.head_dim, [&]<Format kFormat, int kDim>() {
-    if constexpr (format_info(kFormat).packed) {
-      launch_packed<kDim, kFormat>(append, queue);
+  with_any_traits(instance_for(problem.cache), [&]<class T>(T /*traits*/) {
+    if constexpr (format_info(T::kFormat).packed) {
+      launch_packed<T>(append, queue);
     } else {
-      launch_rows<append_plain<kDim>>(append, kThreads * kPlainLaneChannels / kDim, queue);
+      launch_rows<append_plain<T::kKeyDim, T::kGeneral>>(
+          append, kThreads * kPlainLaneChannels / T::kKeyDim, queue);
     }
   });
 }

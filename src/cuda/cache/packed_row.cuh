@@ -12,7 +12,7 @@ namespace thrud::cuda {
 
 template <int kDim>
 struct LaneFields {
-  static constexpr int kCount = kDim / ptx::kWarpSize;
+  static constexpr int kCount = power_of_two_width(kDim) / ptx::kWarpSize;
   static constexpr int kChannelStride = 8;
 
   // The Hadamard transform treats all bits of a channel's number alike, so it fits this order too.
@@ -23,6 +23,11 @@ struct LaneFields {
   THRUD_DEVICE static int first_field() { return ptx::lane_index() / 8 * kCount % 8; }
   THRUD_DEVICE static int first_channel() {
     return group() * packed::kGroupChannels + first_field() * kChannelStride + word();
+  }
+
+  // The last quarter of the lanes are idle if kDim is no power of two.
+  THRUD_DEVICE static bool is_idle() {
+    return kCount * ptx::kWarpSize > kDim && first_channel() >= kDim;
   }
 };
 
@@ -88,28 +93,38 @@ class PackedRow {
   [[nodiscard]] THRUD_DEVICE uint32_t rank() const { return rank_; }
   [[nodiscard]] THRUD_DEVICE uint16_t scale() const { return scale_; }
 
-  // Where this lane's word lies, from the token's row in the first chunk.
-  THRUD_DEVICE static int word_offset() {
-    return Fields::group() * Code::kGroupBytes + 2 * Fields::word();
+  // `codes` is the start of a block's keys or values.
+  THRUD_DEVICE void store(uint8_t* codes, int token) const {
+    uint8_t* word = codes + token * packed::kChunkRowBytes +
+                    (Fields::group() * Code::kGroupBytes + 2 * Fields::word());
+    store_group<0>(word, token);
+    if constexpr (Fields::kCount > kGroupFields)
+      store_group<kGroupFields>(word + Code::kGroupBytes, token);
   }
 
-  THRUD_DEVICE void store(uint8_t* word) const {
+ private:
+  static constexpr int kGroupFields = lesser(Fields::kCount, 8);  // The lane's, in one group.
+
+  // The lane's codes from kFirst on. `word` is the token's, in the group's first chunk.
+  template <int kFirst>
+  THRUD_DEVICE void store_group(uint8_t* word, int token) const {
     uint32_t nibbles[2] = {};
-    uint32_t pairs = signs_ << (16 - Fields::kCount);
+    uint32_t pairs = signs_ >> (Fields::kCount - kGroupFields - kFirst) << (16 - kGroupFields);
 #pragma unroll
-    for (int i = 0; i < Fields::kCount; ++i) {
-      nibbles[i / 4] |= packed::nibble_bits<Code>(codes_[i], i);
-      pairs |= packed::pair_bits(codes_[i] & 1, i);
+    for (int i = 0; i < kGroupFields; ++i) {
+      nibbles[i / 4] |= packed::nibble_bits<Code>(codes_[kFirst + i], i);
+      pairs |= packed::pair_bits(codes_[kFirst + i] & 1, i);
     }
     const auto store_word = [&](int chunk, uint32_t bits) {
-      *reinterpret_cast<uint16_t*>(word + chunk * packed::kChunkBytes) = bits;
+      if (!Fields::is_idle())
+        *reinterpret_cast<uint16_t*>(word + chunk * packed::kChunkBytes) = bits;
     };
     const int first = Fields::first_field();
     if constexpr (Fields::kCount == 2) {
       word[first / 4 * packed::kChunkBytes + first % 4 / 2] = nibbles[0];
     } else {
 #pragma unroll
-      for (int i = 0; i < Fields::kCount / 4; ++i) store_word(first / 4 + i, nibbles[i]);
+      for (int i = 0; i < kGroupFields / 4; ++i) store_word(first / 4 + i, nibbles[i]);
     }
     if constexpr (Code::kChunks == 3) {
       pairs >>= first;
@@ -117,11 +132,17 @@ class PackedRow {
       for (int distance = 8; distance < 64 / Fields::kCount; distance *= 2) {
         pairs |= __shfl_xor_sync(ptx::kAllLanes, pairs, distance);
       }
-      if (first == 0) store_word(2, pairs);
+      if (first != 0) return;
+      if (kDim % packed::kGroupChannels != 0 &&
+          packed::in_half_group(kDim, Fields::first_channel())) {
+        word[packed::half_group_byte_at(token) - token * packed::kChunkRowBytes] =
+            packed::byte_from_pairs(pairs);
+      } else {
+        store_word(2, pairs);
+      }
     }
   }
 
- private:
   THRUD_DEVICE PackedRow(const float (&shares)[Fields::kCount], int candidate) {
     packed::Match own{};
 #pragma unroll
@@ -131,6 +152,7 @@ class PackedRow {
       own.product = fmaf(shares[i], rounded.magnitude, own.product);
       own.square = fmaf(rounded.magnitude, rounded.magnitude, own.square);
     }
+    if (Fields::is_idle()) own = {};
     match_ = {sum_over_warp(own.product), sum_over_warp(own.square)};
     rank_ = match_.rank(candidate);
   }

@@ -5,7 +5,7 @@
 namespace thrud::cuda {
 namespace {
 
-constexpr int kThreads = 32;
+constexpr int kThreads = 16;
 
 // Reading is for inspection, so a thread runs the plain decoder on a whole row. The rows are in
 // shared memory because a stack this deep would make the driver reserve it for every thread.

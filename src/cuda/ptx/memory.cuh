@@ -28,6 +28,13 @@ THRUD_DEVICE void copy_16_async(SharedAddress to, const void* from, uint64_t pol
                : "memory");
 }
 
+// Reads only the first `bytes`, and fills the rest with zeros.
+THRUD_DEVICE void copy_16_async(SharedAddress to, const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(bytes), "l"(policy)
+               : "memory");
+}
+
 THRUD_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 THRUD_DEVICE void prefetch_line(const void* address) {

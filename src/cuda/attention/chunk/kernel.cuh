@@ -74,7 +74,7 @@ class ChunkReader {
   }
 
  private:
-  using Pages = Codec<kFormat, kDim>;
+  using Pages = Codec<Traits<kFormat, kDim>>;
   using Ring = ChunkRing<kFormat, kDim>;
   using Softmax = ChunkSoftmax<Pages, Ring::kSpanTokens>;
   using Scores = typename Softmax::Scores;
@@ -164,7 +164,7 @@ class ChunkReader {
     own.rows -= reader_ * kReaderRows;
     const Team alone;
     constexpr RowFactors kFactors = Pages::kPacked ? RowFactors::kShared : RowFactors::kOwn;
-    Queries<Pages, kDim, kReaderRows, Query, kFactors> rows(problem_, own, alone);
+    Queries<Traits<kFormat, kDim>, kReaderRows, Query, kFactors> rows(problem_, own, alone);
     rows.locate();
     rows.start_loads();
     rows.store(queries(), [&](int row, ScoreMap map) {
@@ -249,10 +249,9 @@ class ChunkReader {
 #pragma unroll 1
     for (int row = ptx::lane_index() / kOutputLanes; row < lesser(16, piece.rows - warp_row());
          row += ptx::kWarpSize / kOutputLanes) {
-      OutputSlice<kDim>(rows + row * kOutputPitch)
-          .template store<kFormat>(
-              OutputRow::of(problem_, piece, warp_row() + row).address(problem_),
-              problem_.out.dtype, 1);
+      OutputSlice<Traits<kFormat, kDim>>(rows + row * kOutputPitch)
+          .store(OutputRow::of(problem_, piece, warp_row() + row).address(problem_),
+                 problem_.out.dtype, kDim, 1);
     }
   }
 

@@ -79,11 +79,11 @@ struct ChunkRing {
 template <Format kFormat, int kDim>
 class ChunkFiller {
  public:
-  using Pages = Codec<kFormat, kDim>;
+  using Pages = Codec<Traits<kFormat, kDim>>;
   using Ring = ChunkRing<kFormat, kDim>;
 
   static constexpr bool kDirect = Pages::kSixteenBit;
-  static constexpr int kBlockPitch = TileShape{kFormat, kDim, 0}.block_pitch();
+  static constexpr int kBlockPitch = TileShape{Traits<kFormat, kDim>::kInstance, 0}.block_pitch();
   static constexpr int kStages = Ring::kSlots / 2;
   static constexpr int kTiles = kSpanTiles<kDim>;
   static constexpr int kStagingBytes = kDirect ? 0 : kStages * kTiles * kTileBlocks * kBlockPitch;

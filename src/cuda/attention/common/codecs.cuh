@@ -14,6 +14,7 @@
 #include "core/decode.h"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/traits.cuh"
 
 namespace thrud::cuda {
 
@@ -72,7 +73,6 @@ struct PlainRows {
     return words;
   }
 
-  template <Part>
   THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* from, const CacheSide& side,
                                 uint64_t policy) {
     constexpr int kTokensAtOnce = ptx::kWarpSize / kChunks;
@@ -87,9 +87,29 @@ struct PlainRows {
     }
   }
 
-  THRUD_DEVICE static void prefetch(const uint8_t* from, const CacheSide& side) {
+  // The same for rows of only `bytes`, which are filled up with zeros.
+  THRUD_DEVICE static void copy_narrow(SharedAddress to, const uint8_t* from, const CacheSide& side,
+                                       int bytes, uint64_t policy) {
+    constexpr int kLanes = lesser(kChunks, ptx::kWarpSize);
+    constexpr int kTokensAtOnce = ptx::kWarpSize / kLanes;
+    const int token = ptx::lane_index() / kLanes;
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kLanes) {
+      const int chunk = first + ptx::lane_index() % kLanes;
+      const bool exists = chunk * kCopyBytes < bytes;
+      const uint8_t* own = from + token * side.token_stride + (exists ? chunk * kCopyBytes : 0);
+#pragma unroll
+      for (int done = 0; done < kBlockTokens; done += kTokensAtOnce) {
+        ptx::copy_16_async(to + done / 8 * 8 * kRowBytes + offset(token + done % 8, chunk), own,
+                           exists ? kCopyBytes : 0, policy);
+        own += kTokensAtOnce * side.token_stride;
+      }
+    }
+  }
+
+  THRUD_DEVICE static void prefetch(const uint8_t* from, const CacheSide& side, int bytes) {
     const int lane = ptx::lane_index();
-    for (int at = lane / kBlockTokens * 128; at < kRowBytes; at += 256) {
+    for (int at = lane / kBlockTokens * 128; at < bytes; at += 256) {
       ptx::prefetch_line(from + lane % kBlockTokens * side.token_stride + at);
     }
   }
@@ -218,6 +238,30 @@ struct Unpacker<packed::E2m3> {
     return stored;
   }
 
+  // Slice 0 or 1 of the first group, or else the half group, of a row of 96. It has no branch,
+  // since the warps of one MMA ask for different slices.
+  template <bool kTransposed>
+  THRUD_DEVICE static Stored<2> fetch_third(SharedAddress block, int slice) {
+    using packed::kChunkBytes;
+    const int lane = ptx::lane_index();
+    const bool half_group = slice >= 2;
+    const int row = (half_group && lane < kBlockTokens ? lane % 8 : lane % kBlockTokens);
+    const int nibbles_at = half_group ? packed::E2m3::kGroupBytes : slice * kChunkBytes;
+    const int pairs_at = half_group ? nibbles_at + kChunkBytes : 2 * kChunkBytes;
+    Stored<2> stored;
+    ptx::load_matrices<kTransposed, 4>(stored.x, block + row * packed::kChunkRowBytes +
+                                                     (lane < kBlockTokens ? pairs_at : nibbles_at));
+    // Each word gets the signs at the top of its high byte, and the lowest bits at the top of its
+    // low one. Bytes 4 to 7 of a selector are those of the word moved up a nibble.
+    constexpr uint32_t kOfHalfGroup[] = {0x2604, 0x3715};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t selector = half_group ? kOfHalfGroup[half] : 0x3210 + 0x4444 * slice;
+      stored.x[half] = __byte_perm(stored.x[half], stored.x[half] << 4, selector);
+    }
+    return stored;
+  }
+
   // The sign goes to bit 15, and the magnitude to bits 11 to 7.
   THRUD_DEVICE static uint32_t field(const uint32_t* words, int half, int j) {
     const uint32_t nibbles = words[2 + j / 4 * 2 + half];
@@ -245,6 +289,11 @@ struct Unpacker<packed::Int4> {
     return stored;
   }
 
+  template <bool kTransposed>
+  THRUD_DEVICE static Stored<2> fetch_third(SharedAddress block, int slice) {
+    return fetch<kTransposed, 2>(block, lesser(slice, 2));
+  }
+
   // A nibble n in a half's low byte is the subnormal n x 2^-24 or n x 2^-20.
   THRUD_DEVICE static uint32_t field(const uint32_t* words, int half, int j) {
     constexpr uint32_t kTwoToThe10 = 0x64006400;
@@ -256,8 +305,29 @@ struct Unpacker<packed::Int4> {
   }
 };
 
-template <class Code>
+template <class Code, int kDim>
 struct PackedDecoder : Unpacker<Code> {
+  // A slice past kDim repeats the last. Fragments past kDim are of no use.
+  template <bool kTransposed, int kCount>
+  THRUD_DEVICE static auto fetch(SharedAddress block, int slice) {
+    using Base = Unpacker<Code>;
+    if constexpr (kDim == power_of_two_width(kDim)) {
+      return Base::template fetch<kTransposed, kCount>(block, slice);
+    } else if constexpr (kDim % kGroupChannels == 0) {
+      return Base::template fetch<kTransposed, kCount>(block,
+                                                       lesser(slice, kDim / 16 / kCount - 1));
+    } else if constexpr (kCount == 2) {
+      return Base::template fetch_third<kTransposed>(block, slice);
+    } else {
+      static_assert(kDim == 96 && kCount == 4);
+      if (slice == 0) return Base::template fetch<kTransposed, kCount>(block, slice);
+      const auto half_group = Base::template fetch_third<kTransposed>(block, 2);
+      typename Base::template Stored<kCount> stored{};
+      memcpy(&stored, &half_group, sizeof half_group);
+      return stored;
+    }
+  }
+
   template <bool kTransposed, int kCount, class Stored>
   THRUD_DEVICE static void widen(Fragment (&a)[kCount], const Stored& stored) {
     const auto at = [&](int half, int j) { return Unpacker<Code>::field(stored.x, half, j); };
@@ -269,19 +339,19 @@ struct PackedDecoder : Unpacker<Code> {
   }
 };
 
-template <Format kFormat, int kDim>
+template <class T>
 struct PackedCodec : NaturalOrder {
   static constexpr Dtype kType = Dtype::kFp16;
   static constexpr float kUnit = 16384;
   static constexpr bool kSixteenBit = false;
   static constexpr bool kPacked = true;
-  static constexpr BlockLayout kBlock = block_layout(kFormat, kDim);
-  using Keys = PackedDecoder<packed::CodeOf<kFormat, Part::kKey>>;
-  using Values = PackedDecoder<packed::CodeOf<kFormat, Part::kValue>>;
+  static constexpr BlockLayout kBlock = block_layout(T::kFormat, T::kInstance.head);
+  using Keys = PackedDecoder<packed::CodeOf<T::kFormat, Part::kKey>, T::kKeyDim>;
+  using Values = PackedDecoder<packed::CodeOf<T::kFormat, Part::kValue>, T::kValueDim>;
 
   // `block` is its start. The scales travel with the keys.
   template <Part kPart>
-  THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* block, const CacheSide& /*side*/,
+  THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* block, const Cache& /*cache*/,
                                 uint64_t policy) {
     constexpr int kFirst = kPart == Part::kKey ? 0 : kKeyBytes + kScaleBytes;
     constexpr int kBytes = kPart == Part::kKey ? kKeyBytes + kScaleBytes : kValueBytes;
@@ -306,16 +376,40 @@ struct PackedCodec : NaturalOrder {
   static constexpr int kValueBytes = kBlock.value_bytes;
 };
 
-template <Format kFormat, int kDim>
-struct Codec : PackedCodec<kFormat, kDim> {};
+template <class T, class Rows>
+struct PlainCodec : Rows {
+  static_assert(T::kKeyDim == T::kValueDim, "plain keys and values share one layout");
 
-template <int kDim>
-struct Codec<Format::kBf16, kDim> : SixteenBitCodec<Dtype::kBf16, kDim> {};
+  template <Part kPart>
+  THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* block, const Cache& cache,
+                                uint64_t policy) {
+    if constexpr (T::kGeneral) {
+      Rows::copy_narrow(to, block, cache.side(kPart), row_bytes(cache, kPart), policy);
+    } else {
+      Rows::copy(to, block, cache.side(kPart), policy);
+    }
+  }
 
-template <int kDim>
-struct Codec<Format::kFp16, kDim> : SixteenBitCodec<Dtype::kFp16, kDim> {};
+  THRUD_DEVICE static void prefetch(const uint8_t* block, const Cache& cache, Part part) {
+    Rows::prefetch(block, cache.side(part), row_bytes(cache, part));
+  }
 
-template <int kDim>
-struct Codec<Format::kFp8, kDim> : Fp8Codec<kDim> {};
+ private:
+  THRUD_DEVICE static int row_bytes(const Cache& cache, Part part) {
+    return (T::kGeneral ? cache.head.dim(part) : T::kKeyDim) * (Rows::kSixteenBit ? 2 : 1);
+  }
+};
+
+template <class T, Format = T::kFormat>
+struct Codec : PackedCodec<T> {};
+
+template <class T>
+struct Codec<T, Format::kBf16> : PlainCodec<T, SixteenBitCodec<Dtype::kBf16, T::kKeyDim>> {};
+
+template <class T>
+struct Codec<T, Format::kFp16> : PlainCodec<T, SixteenBitCodec<Dtype::kFp16, T::kKeyDim>> {};
+
+template <class T>
+struct Codec<T, Format::kFp8> : PlainCodec<T, Fp8Codec<T::kKeyDim>> {};
 
 }  // namespace thrud::cuda

@@ -86,10 +86,24 @@ THRUD_DEVICE void store_quads(uint8_t* row, Dtype dtype, int channel, const floa
   }
 }
 
+// The same for those groups that begin before channel `end`, if kBounded.
+template <bool kBounded, int kCount, int kStep>
+THRUD_DEVICE void store_quads_before(int end, uint8_t* row, Dtype dtype, int channel,
+                                     const float4 (&x)[kCount]) {
+  if constexpr (kBounded) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (channel + i * kStep < end) store_quads<1, kStep>(row, dtype, channel + i * kStep, {x[i]});
+    }
+  } else {
+    store_quads<kCount, kStep>(row, dtype, channel, x);
+  }
+}
+
 // A row of floats on its way out of shared memory, spread over neighbouring lanes.
 inline constexpr int kOutputLanes = 16;
 
-template <int kDim>
+template <class T>
 class OutputSlice {
  public:
   THRUD_DEVICE explicit OutputSlice(const float* row) {
@@ -106,33 +120,43 @@ class OutputSlice {
     }
   }
 
-  template <Format kFormat>
-  THRUD_DEVICE void store(uint8_t* to, Dtype dtype, float factor) {
-    constexpr bool kRotated = format_info(kFormat).rotates_values();
+  // Writes the row's first `channels`. Those are all of them, unless the instance is general.
+  THRUD_DEVICE void store(uint8_t* to, Dtype dtype, int channels, float factor) {
+    constexpr bool kRotated = format_info(T::kFormat).rotates_values();
 #pragma unroll
-    for (float4& quad : quads_) quad = scaled(quad, kRotated ? factor * (1 / sqrtf(kDim)) : factor);
-    if constexpr (kRotated) unrotate();
-    store_quads<kQuads, kStep>(to, dtype, first_channel(), quads_);
+    for (int i = 0; i < kQuads; ++i) {
+      const float norm = 1 / sqrtf(static_cast<float>(rotation_block(kDim, i * kStep)));
+      quads_[i] = scaled(quads_[i], kRotated ? factor * norm : factor);
+    }
+    if constexpr (kRotated) unrotate<0>();
+    store_quads_before<T::kGeneral, kQuads, kStep>(channels, to, dtype, first_channel(), quads_);
   }
 
  private:
+  static constexpr int kDim = T::kValueDim;
   static constexpr int kStep = 4 * kOutputLanes;
-  static constexpr int kQuads = kDim / kStep;
+  static constexpr int kQuads = ceil_div(kDim, kStep);
 
   THRUD_DEVICE static int first_channel() { return ptx::lane_index() % kOutputLanes * 4; }
 
-  // x = signs * (H x). A channel's bits are, from the lowest: place in the quad, lane, quad.
+  // x = signs * (H x), for the blocks from channel kFirst on. A channel's bits are, from the
+  // lowest: place in the quad, lane, quad.
+  template <int kFirst>
   THRUD_DEVICE void unrotate() {
+    constexpr int kSize = rotation_block(kDim, kFirst);
+    constexpr int kFirstQuad = kFirst / kStep;
     const uint32_t row_lanes = 0xFFFFU << (ptx::lane_index() & kOutputLanes);
-    float x[4 * kQuads];
-    memcpy(x, quads_, sizeof x);
-    hadamard<kOutputLanes>(x, row_lanes);
+    float x[4 * ceil_div(kSize, kStep)];
+    memcpy(x, quads_ + kFirstQuad, sizeof x);
+    hadamard<lesser(kSize / 4, kOutputLanes)>(x, row_lanes);
 #pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) {
-      const auto flips = static_cast<uint32_t>(rotation_signs(i / 4) >> first_channel());
+    for (int i = 0; i < 4 * ceil_div(kSize, kStep); ++i) {
+      const auto flips =
+          static_cast<uint32_t>(rotation_signs<kDim>(kFirstQuad + i / 4) >> first_channel());
       x[i] = bits_as<float>(bits_as<uint32_t>(x[i]) ^ (flips << (31 - i % 4) & 0x80000000));
     }
-    memcpy(quads_, x, sizeof x);
+    memcpy(quads_ + kFirstQuad, x, sizeof x);
+    if constexpr (kFirst + kSize < kDim) unrotate<kFirst + kSize>();
   }
 
   float4 quads_[kQuads];
@@ -154,7 +178,7 @@ THRUD_DEVICE void clear_unowned_rows(const AttentionProblem& problem) {
     const OutputRow row{token < owned.begin ? token : token + owned.size(), index % heads};
     const float zero = row.finish(problem, Denominator::empty(), ptx::lane_index() == 0);
 #pragma unroll 1
-    for (int channel = ptx::lane_index(); channel < problem.q.dim; channel += ptx::kWarpSize) {
+    for (int channel = ptx::lane_index(); channel < problem.out.dim; channel += ptx::kWarpSize) {
       store_element(row.address(problem), problem.out.dtype, channel, zero);
     }
   }

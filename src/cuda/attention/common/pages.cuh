@@ -78,8 +78,8 @@ class PageWalk {
         const uint8_t* keys = from_lane(keys_, tile);
         const uint8_t* values = from_lane(values_, tile);
         if (keys == nullptr) continue;
-        Codec::prefetch(keys, problem_.cache.keys);
-        Codec::prefetch(values, problem_.cache.values);
+        Codec::prefetch(keys, problem_.cache, Part::kKey);
+        Codec::prefetch(values, problem_.cache, Part::kValue);
       }
     }
   }
@@ -114,10 +114,7 @@ class PageWalk {
       landed->copy_bulk(to, from + (kKeys ? 0 : kBlock.values_at()), from == nullptr ? 0 : kBytes,
                         policy);
     } else {
-      if (from != nullptr) {
-        Codec::template copy<kPart>(to, from, kKeys ? problem_.cache.keys : problem_.cache.values,
-                                    policy);
-      }
+      if (from != nullptr) Codec::template copy<kPart>(to, from, problem_.cache, policy);
       if (landed != nullptr) landed->arrive_after_copies();
     }
   }

@@ -21,7 +21,7 @@ inline constexpr int kSharedPower = 5;
 
 // A team makes one operand of kRows rows, its members taking passes in turn. Rows past the piece's
 // are 0.
-template <class Codec, int kDim, int kRows, class Layout, RowFactors kFactors = RowFactors::kOwn>
+template <class T, int kRows, class Layout, RowFactors kFactors = RowFactors::kOwn>
 class Queries {
  public:
   THRUD_DEVICE Queries(const AttentionProblem& problem, const Piece& piece, const Team& team)
@@ -36,12 +36,13 @@ class Queries {
 
   THRUD_DEVICE void prefetch() const {
     for (const uint8_t* source : sources_) {
-      if (source != nullptr) ptx::prefetch_line(source + 2 * Row::first_channel());
+      if (source != nullptr && has_channels())
+        ptx::prefetch_line(source + 2 * Row::first_channel());
     }
     if constexpr (Codec::kPacked) {
       const float* array = own_row() == 0 ? problem_.cache.key_gain : problem_.cache.key_offset;
-      const int channel = piece_.head * kDim + Row::first_channel();
-      if (own_row() < 2 && array != nullptr) ptx::prefetch_line(array + channel);
+      const int channel = piece_.head * dim() + Row::first_channel();
+      if (own_row() < 2 && array != nullptr && has_channels()) ptx::prefetch_line(array + channel);
     }
   }
 
@@ -50,8 +51,8 @@ class Queries {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) loaded_[i] = load(sources_[i]);
     if constexpr (Codec::kPacked) {
-      offset_ = Row::calibration(problem_.cache.key_offset, piece_.head, 0);
-      gain_ = Row::calibration(problem_.cache.key_gain, piece_.head, 1);
+      offset_ = calibration(problem_.cache.key_offset, 0);
+      gain_ = calibration(problem_.cache.key_gain, 1);
     }
     key_scale_ = problem_.cache.keys.scale(piece_.head);
   }
@@ -77,17 +78,21 @@ class Queries {
         map = convert(raw);
 #pragma unroll
       for (int i = 0; i < kChannels / 8; ++i) {
-        ptx::store_shared(operand + Layout::offset(row, chunk + i), raw.half(i));
+        if (Row::first_channel() < kDim)
+          ptx::store_shared(operand + Layout::offset(row, chunk + i), raw.half(i));
       }
       if (chunk == 0) keep(row, ScoreMap{map.factor * key_scale_ * scale, map.offset * scale});
     }
   }
 
  private:
+  using Codec = cuda::Codec<T>;
+  static constexpr int kDim = T::kKeyDim;
+
   // Few rows are spread over more lanes, which is less work for each. All tiles of a back end
   // spread them alike, to give the same bits.
   static constexpr int kChannels =
-      Codec::kPacked && kRows < kNarrowestWgmmaTile && ptx::kHasWgmma ? 8 : 16;
+      Codec::kPacked && kRows < kNarrowestWgmmaTile && ptx::kHasWgmma && kDim <= 256 ? 8 : 16;
   using Row = RowSlice<kDim, kChannels>;
   using Raw = RawChannels<kChannels>;
   static constexpr int kRowsInPass = kWarpgroupThreads / Row::kLanes;
@@ -109,8 +114,19 @@ class Queries {
     return row < piece_.rows ? problem_.q.row(token, place.head) : nullptr;
   }
 
-  THRUD_DEVICE static Raw load(const uint8_t* source) {
-    return source == nullptr ? Raw{} : load_slice<kChannels>(source, Row::first_channel());
+  [[nodiscard]] THRUD_DEVICE int dim() const { return T::kGeneral ? problem_.q.dim : kDim; }
+
+  // Lanes past the end of a narrow head have zeros.
+  [[nodiscard]] THRUD_DEVICE bool has_channels() const { return Row::first_channel() < dim(); }
+
+  [[nodiscard]] THRUD_DEVICE Row calibration(const float* array, float absent) const {
+    return Row::calibration(has_channels() ? array : nullptr, piece_.head, dim(), absent);
+  }
+
+  [[nodiscard]] THRUD_DEVICE Raw load(const uint8_t* source) const {
+    return source == nullptr || !has_channels()
+               ? Raw{}
+               : load_slice<kChannels>(source, Row::first_channel());
   }
 
   // Applies the key transform's inverse, and a power of two that brings the row into fp16's range.

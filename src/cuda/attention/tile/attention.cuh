@@ -10,17 +10,20 @@
 #pragma once
 
 #include "cuda/attention/common/pipeline.cuh"
+#include "cuda/attention/tile/alibi.cuh"
 #include "cuda/attention/tile/partials.cuh"
 #include "cuda/attention/tile/softmax.cuh"
 #include "cuda/attention/tile/work.cuh"
 
 namespace thrud::cuda {
 
-template <Format kFormat, int kDim, int kRows>
+template <class T, int kRows>
 class TileAttention {
  public:
-  static constexpr TileShape kShape{kFormat, kDim, kRows};
-  using Pages = Codec<kFormat, kDim>;
+  static constexpr TileShape kShape{T::kInstance, kRows};
+  static constexpr bool kGeneral = T::kGeneral;
+  static constexpr int kOutputDim = T::kOutputDim;
+  using Pages = Codec<T>;
   using Stream = Pipeline<Pages, kShape.block_pitch()>;
 
   struct Shared {
@@ -30,6 +33,7 @@ class TileAttention {
     float value_unit;
     StageBarriers<kMaxStages> landed;
     RowTable<kRows> rows;
+    [[no_unique_address]] std::conditional_t<kGeneral, Alibi<kRows>, NoAlibi> alibi;
   };
   static_assert(sizeof(Shared) <= kShape.table_bytes());
 
@@ -58,7 +62,7 @@ class TileAttention {
     const View view = View::of(problem_, piece_);
     if (Warpgroup::thread() == 0) shared_.view = view;
     rows_.locate();
-    shared_.rows.reset(problem_, piece_, partials);
+    shared_.rows.reset(problem_, piece_, partials, kGeneral ? kOutputDim : problem_.out.dim);
     pipeline_.pages().follow(entry, view);
     return entry;
   }
@@ -78,6 +82,7 @@ class TileAttention {
 #pragma unroll 1
       for (int i = 0; i < team_.size; ++i) member(i).rows.maps[row] = map;
     });
+    if constexpr (kGeneral) shared_.alibi.reset(problem_, piece_);
     if (Warpgroup::thread() == 0) shared_.value_unit = value_unit;
     Mma::publish_operand();
   }
@@ -96,6 +101,9 @@ class TileAttention {
       Scores scores;
       multiply_keys(scores, q, keys);
       softmax_.scale(scores, keys, problem_.softcap);
+      if constexpr (kGeneral) {
+        if (problem_.rare.alibi_slopes != nullptr) shared_.alibi.apply(scores, position);
+      }
       __syncwarp();
       pipeline_.template release<Part::kKey>();
 
@@ -110,15 +118,15 @@ class TileAttention {
   }
 
  private:
-  static constexpr int kSlices = kDim / kGroupChannels;
+  static constexpr int kSlices = kOutputDim / kGroupChannels;  // A warp's, of 16 channels each.
   static constexpr int kBlockPitch = kShape.block_pitch();
   static constexpr int kWeightsAt = kShape.table_bytes() + kShape.query_bytes();
   static constexpr int kWeightBytes = kShape.weight_bytes();
   static constexpr int kOutputPitch = kShape.output_pitch();
   // With reads ahead, this one kernel would spill a register on sm_87.
   static constexpr bool kTightOnOrin =
-      ptx::kCapability == 87 && kFormat == Format::kFp8 && kDim == 256 && kRows == 8;
-  static constexpr bool kHasSpareRegisters = kRows * kDim < 64 * 256 && !kTightOnOrin;
+      ptx::kCapability == 87 && T::kFormat == Format::kFp8 && kOutputDim == 256 && kRows == 8;
+  static constexpr bool kHasSpareRegisters = kRows * kOutputDim < 64 * 256 && !kTightOnOrin;
   using Mma = Backend<Pages::kType, kRows>;
   using Scores = float[kRows / 2];
 
@@ -161,11 +169,12 @@ class TileAttention {
 
   THRUD_DEVICE static void multiply_keys(Scores& scores, SharedAddress rows, SharedAddress block) {
     const auto q = Mma::template operand<QueryOperand<kRows>>(rows);
-    in_batches<typename Pages::Keys, false, kSlices, 4>(
+    in_batches<typename Pages::Keys, false, ceil_div(T::kKeyDim, kGroupChannels), 4>(
         [&](int slice) { return Pages::Keys::template fetch<false, 4>(block, slice); },
         [&](int slice, const Fragment* keys) {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
+            if (16 * (4 * slice + i) >= T::kKeyDim) continue;
             Mma::template multiply<QueryOperand<kRows>, 1>(&scores, keys + i, q, 4 * slice + i,
                                                            slice + i > 0);
           }
@@ -176,13 +185,16 @@ class TileAttention {
   THRUD_DEVICE void multiply_values(SharedAddress stage) {
     const auto p = Mma::template operand<Operand<kRows>>(weights());
     pin_output();
-    in_batches<typename Pages::Values, true, kTileBlocks, kSlices>(
-        [&](int block) {
-          return Pages::Values::template fetch<true, kSlices>(stage + block * kBlockPitch,
-                                                              Warpgroup::warp());
+    constexpr int kAtOnce = lesser(kSlices, 4);
+    constexpr int kEach = kSlices / kAtOnce;  // Batches for each block of tokens.
+    in_batches<typename Pages::Values, true, kTileBlocks * kEach, kAtOnce>(
+        [&](int i) {
+          return Pages::Values::template fetch<true, kAtOnce>(
+              stage + i / kEach * kBlockPitch, Warpgroup::warp() * kEach + i % kEach);
         },
-        [&](int block, const Fragment* values) {
-          Mma::template multiply<Operand<kRows>, kSlices>(output_, values, p, block, true);
+        [&](int i, const Fragment* values) {
+          Mma::template multiply<Operand<kRows>, kAtOnce>(output_ + i % kEach * kAtOnce, values, p,
+                                                          i / kEach, true);
         });
     pin_output();
   }
@@ -227,8 +239,10 @@ class TileAttention {
     for (int row = team.thread() / kOutputLanes; row < rows; row += team.threads() / kOutputLanes) {
       write_row(row, team.size, whole, broken, partials);
     }
-    if (!whole && partials.counters != nullptr)
-      merge_if_last<kDim>(problem_, piece_, partials, team);
+    if constexpr (!kGeneral) {
+      if (!whole && partials.counters != nullptr)
+        merge_if_last<kOutputDim>(problem_, piece_, partials, team);
+    }
   }
 
   THRUD_DEVICE void write_row(int row, int members, bool whole, bool broken,
@@ -236,7 +250,7 @@ class TileAttention {
     Shared& first = member(0);
     Anchor anchor = first.rows.anchors[row];
     float terms = first.rows.terms(row);
-    OutputSlice<kDim> sum(finished_row(first, row));
+    OutputSlice<T> sum(finished_row(first, row));
 #pragma unroll 1
     for (int i = 1; i < members; ++i) {
       Shared& other = member(i);
@@ -245,7 +259,7 @@ class TileAttention {
       const float kept = ptx::exp2_fast(own.over(anchor));
       const float added = ptx::exp2_fast(other.rows.anchors[row].over(anchor));
       terms = fmaf(terms, kept, other.rows.terms(row) * added);
-      sum.blend(kept, OutputSlice<kDim>(finished_row(other, row)), added);
+      sum.blend(kept, OutputSlice<T>(finished_row(other, row)), added);
     }
     if (broken) terms = NAN;
 
@@ -258,7 +272,7 @@ class TileAttention {
     } else if (leads) {
       partials.denominators[to.row.token] = denominator;
     }
-    sum.template store<kFormat>(to.address, whole ? problem_.out.dtype : Dtype::kFp32, factor);
+    sum.store(to.address, whole ? problem_.out.dtype : Dtype::kFp32, problem_.out.dim, factor);
   }
 
   const AttentionProblem& problem_;
@@ -267,7 +281,7 @@ class TileAttention {
   const Team& team_;
   Stream& pipeline_;
   Shared& shared_;
-  Queries<Pages, kDim, kRows, QueryOperand<kRows>> rows_;
+  Queries<T, kRows, QueryOperand<kRows>> rows_;
   Softmax<Pages, kRows> softmax_;
   Scores output_[kSlices] = {};
 };

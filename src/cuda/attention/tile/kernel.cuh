@@ -25,7 +25,7 @@ THRUD_DEVICE bool finish_piece(Attention& attention, const Work& work, const Par
   }
   attention.run(partials);
   if (is_last_thread() && work.is_first()) {
-    own_job(partials) = work.merge_share(Attention::kShape.head_dim);
+    own_job(partials) = work.merge_share(Attention::kOutputDim);
   }
   return work.may_have_more();
 }
@@ -38,7 +38,8 @@ THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& 
                              const Partials& partials, typename Attention::Shared& shared) {
   Work& work = shared.work;
   bool early = ptx::kHasDependentLaunch && problem.requests <= kWarpgroupThreads &&
-               problem.tree_mask == nullptr;
+               problem.tree_mask == nullptr &&
+               (!Attention::kGeneral || problem.rare.max_spans == 0);
   if (!early) ptx::wait_for_predecessor();
   RequestInputs assumed = Work::read_own(problem);
   auto pipeline = Attention::make_pipeline(problem, launch, shared);
@@ -78,14 +79,14 @@ THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& 
   }
 }
 
-template <Format kFormat, int kDim, int kRows>
+template <class T, int kRows>
 __global__ void __launch_bounds__(
-    kWarpgroupThreads* TileShape{kFormat, kDim, kRows}.most_warpgroups(), 1)
+    kWarpgroupThreads* TileShape{T::kInstance, kRows}.most_warpgroups(), 1)
     attend_tiles_kernel(const __grid_constant__ AttentionProblem problem,
                         const __grid_constant__ TileLaunch launch,
                         const __grid_constant__ Partials partials) {
   if constexpr (kRows <= kWidestMmaSyncTile || ptx::kHasWgmma) {
-    using Attention = TileAttention<kFormat, kDim, kRows>;
+    using Attention = TileAttention<T, kRows>;
     extern __shared__ __align__(128) uint8_t tile_memory[];
     uint8_t* own = tile_memory + ptx::uniform(Warpgroup::index()) * launch.warpgroup_bytes;
     attend_run<Attention>(problem, launch, partials,
@@ -96,17 +97,20 @@ __global__ void __launch_bounds__(
   }
 }
 
-template <Format kFormat, int kDim, size_t kIndex>
+template <class T, size_t kIndex = 0>
 void launch_tiles(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
                   const Queue& queue) {
   constexpr int kRows = kRowTiles[kIndex];
-  if (tile.schedule.row_tile == kRows) {
-    launch<attend_tiles_kernel<kFormat, kDim, kRows>>(
-        queue,
-        {dim3(queue.sm_count), tile.schedule.largest_team * kWarpgroupThreads, tile.shared_bytes},
-        problem, tile, partials);
-  } else if constexpr (kIndex + 1 < std::size(kRowTiles)) {
-    launch_tiles<kFormat, kDim, kIndex + 1>(problem, tile, partials, queue);
+  if constexpr (TileShape{T::kInstance, kRows}.is_compiled()) {
+    if (tile.schedule.row_tile == kRows) {
+      return launch<attend_tiles_kernel<T, kRows>>(
+          queue,
+          {dim3(queue.sm_count), tile.schedule.largest_team * kWarpgroupThreads, tile.shared_bytes},
+          problem, tile, partials);
+    }
+  }
+  if constexpr (kIndex + 1 < std::size(kRowTiles)) {
+    launch_tiles<T, kIndex + 1>(problem, tile, partials, queue);
   }
 }
 

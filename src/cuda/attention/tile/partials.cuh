@@ -9,7 +9,7 @@ namespace thrud::cuda {
 // The workspace.
 struct Partials {
   MergeJob* merge_jobs;
-  float4* outputs;  // [rows, head_dim / 4], each divided by its own denominator.
+  float4* outputs;  // [rows, channels / 4], each divided by its own denominator.
   Denominator* denominators;
   int32_t* counters;  // Null if a second launch merges.
 };
@@ -71,7 +71,7 @@ struct Blend {
 // This is all latency, so every load should be in flight at once. A lane takes kQuads groups of
 // four channels from kBatch pieces at a time, and 2^log_ways lanes share the pieces of the same
 // channels.
-template <int kDim, int kQuads, int kBatch>
+template <int kDim, bool kGeneral, int kQuads, int kBatch>
 THRUD_DEVICE void merge_as(const AttentionProblem& problem, const MergeJob& job,
                            const Partials& partials, int log_ways, const Team& team) {
   constexpr int kTasksInUnit = kMergeUnitChannels / 4 / kQuads;
@@ -122,23 +122,23 @@ THRUD_DEVICE void merge_as(const AttentionProblem& problem, const MergeJob& job,
     const float factor = kept == 0 ? 0 : __fdividef(kept, blend.total.sum);
 #pragma unroll
     for (float4& sum : blend.sums) sum = scaled(sum, factor);
-    store_quads<kQuads, kDim / kQuads>(target.address(problem), problem.out.dtype, 4 * quad,
-                                       blend.sums);
+    store_quads_before<kGeneral, kQuads, kDim / kQuads>(problem.out.dim, target.address(problem),
+                                                        problem.out.dtype, 4 * quad, blend.sums);
   }
 }
 
 // The order of additions follows from the number of pieces alone.
-template <int kDim>
+template <int kDim, bool kGeneral>
 THRUD_DEVICE void run_merge(const AttentionProblem& problem, const MergeJob& job,
                             const Partials& partials, const Team& team) {
   constexpr int kBatch = 9;  // A long request is often in a few more pieces than a power of two.
   if (job.item.count > 4) {
     const int log_ways = lesser(32 - __clz((job.item.count - 1) / kBatch), 4);
-    merge_as<kDim, 1, kBatch>(problem, job, partials, log_ways, team);
+    merge_as<kDim, kGeneral, 1, kBatch>(problem, job, partials, log_ways, team);
   } else if (job.item.count > 2) {
-    merge_as<kDim, 2, 4>(problem, job, partials, 0, team);
+    merge_as<kDim, kGeneral, 2, 4>(problem, job, partials, 0, team);
   } else {
-    merge_as<kDim, 4, 2>(problem, job, partials, 0, team);
+    merge_as<kDim, kGeneral, 4, 2>(problem, job, partials, 0, team);
   }
 }
 
@@ -157,7 +157,7 @@ THRUD_DEVICE void merge_if_last(const AttentionProblem& problem, const Piece& pi
     __threadfence();
   }
   if (team.any(last))
-    merge_as<kDim, 2, 4>(problem, merge_job(piece, kDim, 0, 1), partials, 0, team);
+    merge_as<kDim, false, 2, 4>(problem, merge_job(piece, kDim, 0, 1), partials, 0, team);
 }
 
 }  // namespace thrud::cuda

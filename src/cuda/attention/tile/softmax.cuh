@@ -30,7 +30,7 @@ struct RowTable {
 
   // A barrier must follow. Rows past the piece's copy its last row's mask.
   THRUD_DEVICE void reset(const AttentionProblem& problem, const Piece& piece,
-                          const Partials& partials) {
+                          const Partials& partials, int partial_channels) {
     const int row = Warpgroup::thread();
     if (row >= kRows) return;
     anchors[row] = Anchor::none();
@@ -41,7 +41,7 @@ struct RowTable {
       destinations[row] = {target.address(problem), target};
     } else {
       const int partial = piece.partial_row(piece.index) + row;
-      float4* address = partials.outputs + int64_t{partial} * (problem.q.dim / 4);
+      float4* address = partials.outputs + int64_t{partial} * (partial_channels / 4);
       destinations[row] = {reinterpret_cast<uint8_t*>(address), {partial, 0}};
     }
   }

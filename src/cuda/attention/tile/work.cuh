@@ -78,9 +78,9 @@ class Work {
 
   // The members of a team whose run begins inside an item merge a share of it each. An item in n
   // pieces has n - 1 such teams, so a team's shares come to two pieces' worth at most.
-  [[nodiscard]] THRUD_DEVICE MergeJob merge_share(int head_dim) const {
+  [[nodiscard]] THRUD_DEVICE MergeJob merge_share(int output_dim) const {
     if (piece_.index == 0) return {};
-    return merge_job(piece_, head_dim, (piece_.index - 1) * team_.size + team_.member,
+    return merge_job(piece_, output_dim, (piece_.index - 1) * team_.size + team_.member,
                      (piece_.count - 1) * team_.size);
   }
 
