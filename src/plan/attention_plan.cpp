@@ -126,6 +126,7 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
 // A general instance has no tile or warpgroup that the lean one of its shape lacks, so the size
 // does not depend on the masks.
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
+  cheapest_tile(gpu, shape, 1);  // Refuses a head that does not fit, before anything is appended.
   int64_t bytes = 0;
   for (const int tile : kRowTiles) {
     if (occupancy_of(gpu, shape, tile).warpgroups == 0) continue;

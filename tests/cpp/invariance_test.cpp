@@ -11,8 +11,9 @@ THRUD_TEST_SUITE(Invariance, every_target());
 
 TEST_P(Invariance, CallsAreDeterministic) {
   Random random(format());
-  for (int draw = 0; draw < draws(6); ++draw) {
-    const Case call = draw_case(random, device(), format(), static_cast<Step>(draw % 6));
+  for (int draw = 0; draw < draws(12); ++draw) {
+    const auto step = static_cast<Step>(draw / 2 % 6);
+    const Case call = draw_case(random, device(), format(), step, variety_of(draw));
     Scene scene(draw_workers(random, device()), call);
     const Result first = scene.run();
     for (int again = 0; again < 2; ++again) EXPECT_TRUE(same_bits(scene.run(), first)) << call;
@@ -41,9 +42,9 @@ TEST_P(Invariance, AloneThenFirstAndLastAmongOthers) {
 
 TEST_P(Invariance, AnyRequestOfAnyBatch) {
   Random random(hash(1, format()));
-  for (int draw = 0; draw < draws(device().is_gpu() ? 60 : 15); ++draw) {
+  for (int draw = 0; draw < draws(device().is_gpu() ? 120 : 24); ++draw) {
     const Device on = draw_workers(random, device());
-    Case batch = draw_case(random, on, format(), draw_step(random));
+    Case batch = draw_case(random, on, format(), draw_step(random), variety_of(draw));
     batch.batch_invariant = true;
     int chosen = 0;
     do {
@@ -55,6 +56,7 @@ TEST_P(Invariance, AnyRequestOfAnyBatch) {
     alone.requests[0].id = chosen;
     alone.rows_before = alone.rows_after = 0;
     alone.max_q_len.reset();
+    alone.span_slots = batch.max_spans();  // Whether a call has spans at all picks its kernel.
     alone.counters = !batch.counters;
     ASSERT_TRUE(
         same_bits(request_of(batch, Scene(on, batch).run(), chosen), Scene(on, alone).run()))

@@ -25,6 +25,32 @@ TEST_P(Sanitize, RowTilesAtDim64) { check_row_tiles(GetParam(), 64); }
 TEST_P(Sanitize, RowTilesAtDim128) { check_row_tiles(GetParam(), 128); }
 TEST_P(Sanitize, RowTilesAtDim256) { check_row_tiles(GetParam(), 256); }
 
+// The steps fill tiles of 8, 16 and 32 rows, the last one twice. An empty span sends
+// even the lean shapes to the general kernels.
+void check_general_tiles(const Target& target, Head head) {
+  if (!serves(target.device, target.format, head)) return;
+  bool odd = head.key_dim % 128 == 0;
+  for (const int tokens : {1, 4, 15}) {
+    Case call;
+    call.cache = {.format = target.format, .layout = Layout::kTokenMajor, .row_gap = 16};
+    call.cache.set_head(head);
+    call.q_heads = 4;
+    call.requests = {{target.device.is_gpu() ? 1100 : 150, tokens}, {70, tokens}};
+    call.span_slots = 1;
+    call.head_gap = 8;
+    call.counters = call.appends = odd = !odd;
+    EXPECT_TRUE(matches_reference(target.device.with_workers(2), call));
+  }
+}
+
+TEST_P(Sanitize, GeneralTilesAtStoredShapes) {
+  for (const Head head : kStoredHeads) check_general_tiles(GetParam(), head);
+}
+
+TEST_P(Sanitize, GeneralTilesAtFilledShapes) {
+  for (const Head head : kFilledHeads) check_general_tiles(GetParam(), head);
+}
+
 TEST_P(Sanitize, ChunkBesideDecodes) {
   for (const int head_dim : {64, 128, 256}) {
     Case call = with_requests({{130, 1}, {620, 45}, {0, 0}, {40, 5}});
@@ -48,6 +74,24 @@ TEST_P(Sanitize, EveryOption) {
   EXPECT_TRUE(matches_reference(device().with_workers(4), call));
 }
 
+TEST_P(Sanitize, EveryRareOption) {
+  Case call = with_requests({{400, 5}, {3, 4, false}, {200, 20, false}});
+  call.requests[0].spans = {{397, 900}, {-5, 397}};
+  call.cache.kv_heads = 2;
+  call.cache.set_head({80, 48});
+  call.cache.draw_scales(1);
+  call.cache.draw_value_gain(1);
+  call.window = 100;
+  call.window_ahead = 3;
+  call.attention_chunk = 190;
+  call.alibi_slopes = {0, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064};
+  call.softcap = 10;
+  call.sinks.assign(call.q_heads, 1);
+  call.batch_invariant = call.appends = true;
+  call.head_gap = 1;
+  EXPECT_TRUE(matches_reference(device().with_workers(4), call));
+}
+
 THRUD_TEST_SUITE(Platforms, gpu_targets());
 
 void check_platforms(const Target& target, int sm_count) {
@@ -56,9 +100,10 @@ void check_platforms(const Target& target, int sm_count) {
     const char* platform = thrud_platform_name(row);
     const Device forced{THRUD_DEVICE_CUDA, platform, sm_count};
     Random random(hash(std::hash<std::string_view>()(platform), sm_count));
-    for (int draw = 0; draw < draws(4); ++draw) {
-      EXPECT_TRUE(
-          matches_reference(forced, draw_case(random, forced, target.format, draw_step(random))));
+    for (int draw = 0; draw < draws(8); ++draw) {
+      const Step step = draw_step(random);
+      const Case call = draw_case(random, forced, target.format, step, variety_of(draw));
+      EXPECT_TRUE(matches_reference(forced, call));
     }
   }
 }

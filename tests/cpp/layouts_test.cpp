@@ -88,8 +88,8 @@ TEST_P(Layouts, LseIsOptional) {
 
 TEST_P(Layouts, AppendingInTheCallStoresTheSameBytes) {
   Random random(format());
-  for (int draw = 0; draw < draws(4); ++draw) {
-    Case call = draw_case(random, device(), format(), draw_step(random));
+  for (int draw = 0; draw < draws(8); ++draw) {
+    Case call = draw_case(random, device(), format(), draw_step(random), variety_of(draw));
     call.appends = false;
     Scene apart(device(), call);
     call.appends = true;

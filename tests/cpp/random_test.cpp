@@ -6,12 +6,14 @@ namespace thrud_test {
 namespace {
 
 THRUD_TEST_SUITE(RandomCalls, every_target());
+THRUD_TEST_SUITE(RandomGeneralCalls, every_target());
 
-void check_draws(const Target& target, Step step, int count) {
+void check_draws(const Target& target, Step step, int count, Variety variety = Variety::kLean) {
+  const int on_gpu = variety == Variety::kLean ? 3 * count : 6 * count;
   int failures = 0;
-  for (int draw = 0; draw < draws(target.device.is_gpu() ? 3 * count : count); ++draw) {
+  for (int draw = 0; draw < draws(target.device.is_gpu() ? on_gpu : count); ++draw) {
     Random random(hash(hash(target.format, static_cast<int>(step)), draw));
-    const Case call = draw_case(random, target.device, target.format, step);
+    const Case call = draw_case(random, target.device, target.format, step, variety);
     const auto verdict = matches_reference(draw_workers(random, target.device), call);
     EXPECT_TRUE(verdict) << "draw " << draw;
     if (!verdict && ++failures == 3) return;
@@ -24,6 +26,17 @@ TEST_P(RandomCalls, Trees) { check_draws(GetParam(), Step::kTree, 20); }
 TEST_P(RandomCalls, Chunks) { check_draws(GetParam(), Step::kChunk, 20); }
 TEST_P(RandomCalls, MixedSteps) { check_draws(GetParam(), Step::kMixed, 20); }
 TEST_P(RandomCalls, Crowds) { check_draws(GetParam(), Step::kCrowd, 5); }
+
+void check_general(const Target& target, Step step, int count) {
+  check_draws(target, step, count, Variety::kGeneral);
+}
+
+TEST_P(RandomGeneralCalls, Decode) { check_general(GetParam(), Step::kDecode, 12); }
+TEST_P(RandomGeneralCalls, Verify) { check_general(GetParam(), Step::kVerify, 16); }
+TEST_P(RandomGeneralCalls, Trees) { check_general(GetParam(), Step::kTree, 4); }
+TEST_P(RandomGeneralCalls, Chunks) { check_general(GetParam(), Step::kChunk, 10); }
+TEST_P(RandomGeneralCalls, MixedSteps) { check_general(GetParam(), Step::kMixed, 10); }
+TEST_P(RandomGeneralCalls, Crowds) { check_general(GetParam(), Step::kCrowd, 2); }
 
 }  // namespace
 }  // namespace thrud_test

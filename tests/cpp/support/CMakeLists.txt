@@ -6,6 +6,7 @@ add_library(
   device.cpp
   draw.cpp
   fixture.cpp
+  heads.cpp
   main.cpp
   placement.cpp
   scene.cpp

@@ -10,14 +10,21 @@ namespace thrud_test {
 // A packed format always has Thrud's own.
 enum class Layout : uint8_t { kOwn, kTokenMajor, kHeadMajor, kInterleaved };
 
+struct Head {
+  int key_dim;
+  int value_dim;
+};
+
 struct CacheSpec {
   thrud_format format = THRUD_FORMAT_BF16;
   int num_pages = 1;
   int page_size = 16;
   int kv_heads = 1;
   int head_dim = 128;
+  int v_head_dim = 0;  // 0: head_dim.
   Layout layout = Layout::kOwn;
   int64_t page_gap = 0;                // Unused bytes after each page.
+  int64_t row_gap = 0;                 // And after each row, in layouts other than Thrud's own.
   std::optional<uint8_t> fill = 0xFF;  // NaN in every format.
 
   // Each is left out when empty, or when the format does not take it.
@@ -25,8 +32,10 @@ struct CacheSpec {
   std::vector<float> v_scale;
   std::vector<float> key_offset;
   std::vector<float> key_gain;
+  std::vector<float> value_gain;
 
   [[nodiscard]] bool packed() const { return thrud_format_is_packed(format) != 0; }
+  [[nodiscard]] int value_dim() const { return v_head_dim == 0 ? head_dim : v_head_dim; }
   [[nodiscard]] int64_t page_bytes() const;
 
   // A type of q, k and v that every device takes for this format.
@@ -34,7 +43,13 @@ struct CacheSpec {
     return format == THRUD_FORMAT_FP16 ? THRUD_DTYPE_FP16 : THRUD_DTYPE_BF16;
   }
 
+  void set_head(Head head);
+
+  // All but the value gain, which takes another path on CUDA.
   void draw_scales(uint64_t seed);
+
+  // Powers of two, as a calibration gives, for half of the seeds.
+  void draw_value_gain(uint64_t seed);
 };
 
 struct KeysAndValues {
@@ -52,7 +67,8 @@ class Cache {
   // The same cache over `bytes`, a host copy of its memory.
   [[nodiscard]] thrud_cache on_host(uint8_t* bytes);
 
-  [[nodiscard]] TensorSpec rows(int tokens) const;
+  [[nodiscard]] TensorSpec rows(int tokens) const;  // Of keys.
+  [[nodiscard]] TensorSpec value_rows(int tokens) const;
   [[nodiscard]] thrud_status append(Tensor& k, Tensor& v, const std::vector<int64_t>& slots);
   [[nodiscard]] KeysAndValues read(const std::vector<int64_t>& slots,
                                    thrud_dtype dtype = THRUD_DTYPE_FP32);
@@ -62,6 +78,7 @@ class Cache {
   Array<float> v_scale;
   Array<float> key_offset;
   Array<float> key_gain;
+  Array<float> value_gain;
 
  private:
   [[nodiscard]] thrud_cache describe(uint8_t* bytes, Side side);

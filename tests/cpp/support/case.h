@@ -7,12 +7,18 @@
 
 namespace thrud_test {
 
+struct Span {
+  int32_t first = 0;
+  int32_t end = 0;
+};
+
 struct Request {
   int length = 0;
   int tokens = 1;
   bool causal = true;
   std::vector<int64_t> tree;  // A mask for each token. Give all requests one, or none.
   int id = -1;                // What its q, k and v follow from. -1: its place in the batch.
+  std::vector<Span> spans;
 };
 
 struct Element {
@@ -41,6 +47,10 @@ struct Case {
   float scale = 0;
   float softcap = 0;
   int window = 0;
+  int window_ahead = 0;
+  int attention_chunk = 0;
+  bool spans_in_window = false;
+  std::vector<float> alibi_slopes;
   std::vector<float> sinks;
   bool batch_invariant = false;
 
@@ -54,6 +64,7 @@ struct Case {
   int head_gap = 0;
   int table_gap = 0;       // Unused entries after each row of the page table.
   int max_length = 0;      // The page table covers at least this.
+  int span_slots = 0;      // Each request has at least this many spans, padded with empty ones.
   std::vector<int> pages;  // The ids to hand out, in order. Default: shuffled.
   bool q_starts = true;    // False: left out if the requests share the rows equally.
   bool counters = false;
@@ -61,6 +72,7 @@ struct Case {
 
   [[nodiscard]] int rows() const;
   [[nodiscard]] int first_row(int request) const;
+  [[nodiscard]] int max_spans() const;
 };
 
 // The masks of a tree in which token j has parent parents[j], or -1 for none.

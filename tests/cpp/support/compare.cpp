@@ -75,7 +75,7 @@ void print_row(std::ostream& text, Numbers got, Numbers expected) {
 
 testing::AssertionResult is_close(const Scene& scene, const Result& got, const Result& expected,
                                   Tolerance tolerance) {
-  const size_t dim = scene.call.cache.head_dim;
+  const size_t dim = scene.call.cache.value_dim();
   std::vector<int> wrong;
   std::ostringstream details;
   for (int row = 0; row < std::ssize(expected.lse); ++row) {
@@ -142,7 +142,7 @@ Result tokens_of(const Case& call, const Result& result, int first, int count) {
   const auto part = [&](const std::vector<double>& all, int64_t each) {
     return std::vector<double>(all.begin() + first * each, all.begin() + (first + count) * each);
   };
-  return {part(result.out, int64_t{call.q_heads} * call.cache.head_dim),
+  return {part(result.out, int64_t{call.q_heads} * call.cache.value_dim()),
           part(result.lse, call.q_heads)};
 }
 

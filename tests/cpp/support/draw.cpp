@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "support/heads.h"
+
 namespace thrud_test {
 namespace {
 
@@ -16,10 +18,29 @@ int draw_request_count(Random& random, Step step) {
   return step == Step::kMixed ? random.between(2, 8) : random.size_up_to(12);
 }
 
+Head draw_general_head(Random& random) {
+  const auto any_dim = [&] { return random.one_in(12) ? 512 : 16 * random.between(2, 16); };
+  if (random.one_in(2)) return kStoredHeads[random.bits() % std::size(kStoredHeads)];
+  const int key_dim = any_dim();
+  return {key_dim, random.one_in(2) ? key_dim : any_dim()};
+}
+
+Head draw_head(Random& random, const Device& device, thrud_format format, Variety variety) {
+  if (variety == Variety::kLean) {
+    const int dim = random.pick({64, 128, 256});
+    return {dim, dim};
+  }
+  while (true) {
+    const Head head = draw_general_head(random);
+    if (serves(device, format, head)) return head;
+  }
+}
+
+int widest_dim(const Case& call) { return std::max(call.cache.head_dim, call.cache.value_dim()); }
+
 void draw_shape(Random& random, Step step, Case& call) {
   CacheSpec& cache = call.cache;
   const bool crowd = step == Step::kCrowd;
-  cache.head_dim = random.pick({64, 128, 256});
   cache.kv_heads = crowd ? random.pick({1, 2}) : random.pick({1, 1, 2, 2, 3, 4, 8});
   cache.page_size = crowd ? 16 : random.pick({16, 16, 16, 32, 48, 64, 80, 128, 272});
   const int widest = step == Step::kDecode ? 72 : 16 / std::min(cache.kv_heads, 4);
@@ -27,7 +48,7 @@ void draw_shape(Random& random, Step step, Case& call) {
 }
 
 int draw_tokens(Random& random, Step step, const Case& call) {
-  const int longest_chunk = std::min(200'000 / call.cache.head_dim / call.q_heads + 1, 400);
+  const int longest_chunk = std::min(200'000 / widest_dim(call) / call.q_heads + 1, 400);
   switch (step) {
     case Step::kDecode:
       return 1;
@@ -62,7 +83,7 @@ void draw_requests(Random& random, Step step, Case& call) {
   }
   call.requests[random.bits() % call.requests.size()].tokens = first_tokens;
 
-  const int dim = call.cache.head_dim;
+  const int dim = widest_dim(call);
   const int longest =
       std::max(std::min(kMostProducts / (call.rows() * call.q_heads * dim),
                         kMostStoredNumbers /
@@ -86,6 +107,26 @@ void draw_logits(Random& random, Case& call) {
   if (random.one_in(5)) call.softcap = random.pick({1.5F, 8.0F, 50.0F});
   if (random.one_in(4)) call.sinks.resize(call.q_heads);
   for (float& sink : call.sinks) sink = random.one_in(16) ? -INFINITY : 2 + 1.5F * random.normal();
+}
+
+void draw_rare_masks(Random& random, Case& call) {
+  const int longest = std::ranges::max(call.requests, {}, &Request::length).length + 1;
+  if (random.one_in(3)) call.window_ahead = random.pick({1, random.size_up_to(longest), INT_MAX});
+  if (random.one_in(3)) call.attention_chunk = random.pick({16, 64, random.size_up_to(longest)});
+  if (random.one_in(2)) {
+    call.spans_in_window = random.one_in(2);
+    call.span_slots = random.pick({0, 0, 40});
+    for (Request& request : call.requests) {
+      request.spans = draw_spans(random, request.length, request.tokens);
+    }
+  }
+
+  // Beside a sink, a steep slope would leave a row far before the start too small for a float.
+  const float steepest = call.sinks.empty() ? random.pick({0.004F, 0.1F, 1.0F}) : 0.004F;
+  if (random.one_in(3)) call.alibi_slopes.resize(call.q_heads);
+  for (float& slope : call.alibi_slopes) {
+    slope = random.one_in(12) ? -0.002F : steepest * static_cast<float>(random.between(0, 64)) / 64;
+  }
 }
 
 void draw_memory(Random& random, const Device& device, Case& call) {
@@ -112,10 +153,14 @@ Step draw_step(Random& random) {
   return static_cast<Step>(random.between(0, static_cast<int>(Step::kCrowd)));
 }
 
-Case draw_case(Random& random, const Device& device, thrud_format format, Step step) {
+Variety variety_of(int draw) { return draw % 2 == 0 ? Variety::kLean : Variety::kGeneral; }
+
+Case draw_case(Random& random, const Device& device, thrud_format format, Step step,
+               Variety variety) {
   Case call;
   call.cache.format = format;
   call.seed = random.bits() % 1'000'000;
+  call.cache.set_head(draw_head(random, device, format, variety));
   draw_shape(random, step, call);
   draw_requests(random, step, call);
   draw_logits(random, call);
@@ -125,6 +170,11 @@ Case draw_case(Random& random, const Device& device, thrud_format format, Step s
   call.counters = random.one_in(2);
   call.appends = random.one_in(2);
   if (random.one_in(2)) call.max_q_len = random.pick({0, 1, random.size_up_to(300), INT_MAX});
+  if (variety == Variety::kLean) return call;
+
+  if (step != Step::kTree && !random.one_in(5)) draw_rare_masks(random, call);
+  if (random.one_in(2)) call.cache.draw_value_gain(random.bits());
+  call.cache.row_gap = random.pick({0, 16, 80});
   return call;
 }
 
@@ -140,6 +190,19 @@ std::vector<int64_t> draw_tree(Random& random, int tokens) {
     parents[token] = random.between(std::max(token - spread, -1), token - 1);
   }
   return tree_of(parents);
+}
+
+std::vector<Span> draw_spans(Random& random, int length, int tokens) {
+  const auto draw_edge = [&] {
+    if (random.one_in(12)) return random.pick({INT_MIN, -1, 0, length, length + 70, INT_MAX});
+    return random.one_in(3) ? random.between(0, length) : length - random.between(-2, tokens + 2);
+  };
+  std::vector<Span> spans(random.between(0, 4));
+  for (Span& span : spans) {
+    span = {draw_edge(), draw_edge()};
+    if (span.first > span.end && !random.one_in(6)) std::swap(span.first, span.end);
+  }
+  return spans;
 }
 
 }  // namespace thrud_test

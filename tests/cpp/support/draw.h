@@ -17,12 +17,24 @@ enum class Step : uint8_t {
 
 Step draw_step(Random& random);
 
+enum class Variety : uint8_t {
+  kLean,     // What CUDA's lean kernels serve: heads of 64, 128 or 256, and the common masks.
+  kGeneral,  // Any head, the rare masks, ALiBi and a value gain.
+};
+
+// Lean for even draws and general for odd ones.
+Variety variety_of(int draw);
+
 // Uses every option but the device's.
-Case draw_case(Random& random, const Device& device, thrud_format format, Step step);
+Case draw_case(Random& random, const Device& device, thrud_format format, Step step,
+               Variety variety);
 
 // Mostly few threads or multiprocessors: small calls then fill them as large ones fill a real GPU.
 Device draw_workers(Random& random, const Device& device);
 
 std::vector<int64_t> draw_tree(Random& random, int tokens);
+
+// Near the step, in any order. They may overlap, be empty or reversed, and pass either end.
+std::vector<Span> draw_spans(Random& random, int length, int tokens);
 
 }  // namespace thrud_test

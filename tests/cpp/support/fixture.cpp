@@ -68,6 +68,12 @@ Case TargetTest::with_requests(std::vector<Request> requests) {
   return call;
 }
 
+std::vector<Head> TargetTest::served(std::span<const Head> heads) {
+  std::vector<Head> kept(heads.begin(), heads.end());
+  std::erase_if(kept, [](Head head) { return !serves(device(), format(), head); });
+  return kept;
+}
+
 testing::AssertionResult TargetTest::tokens_equal(const Result& result,
                                                   const std::vector<double>& values) {
   const bool four_bit = format() == THRUD_FORMAT_K6V4 || format() == THRUD_FORMAT_INT4;

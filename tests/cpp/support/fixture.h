@@ -3,7 +3,10 @@
 
 #include <gtest/gtest.h>
 
+#include <span>
+
 #include "support/compare.h"
+#include "support/heads.h"
 
 namespace thrud_test {
 
@@ -30,6 +33,9 @@ class TargetTest : public testing::TestWithParam<Target> {
   // Heads 8/1, d = 128 and shuffled pages of 16.
   static Case with_requests(std::vector<Request> requests);
   static Result run(const Case& call) { return Scene(device(), call).run(); }
+
+  // Those of the heads that the device serves.
+  static std::vector<Head> served(std::span<const Head> heads);
 
   // Whether every head and channel of token t's output is values[t], to within 1%. Four bits cannot
   // hold a constant row but do keep its mean, so there that is checked, and channels only roughly.

@@ -12,11 +12,23 @@ namespace {
 
 int pages_for(int tokens, int page_size) { return (tokens + page_size - 1) / page_size; }
 
+// No row sees anything earlier. Without a tree, some row sees each position from here on.
+int first_position(const Case& call, const Request& request) {
+  const int start = std::max(request.length - request.tokens, 0);
+  int first = call.window == 0 ? 0 : start - call.window + 1;
+  if (call.attention_chunk != 0) first = std::max(first, start - start % call.attention_chunk);
+  for (const Span& span : request.spans) {
+    if (!call.spans_in_window && start < span.end) first = std::min(first, span.first);
+  }
+  return std::max(first, 0);
+}
+
 // False only for positions that no row sees.
 std::vector<bool> seen_positions(const Request& request, int window) {
-  std::vector<bool> seen(request.length);
+  std::vector<bool> seen(request.length, true);
+  if (request.tree.empty()) return seen;
   const int start = request.length - request.tokens;
-  int least_depth = request.tree.empty() ? 0 : INT_MAX;
+  int least_depth = INT_MAX;
   uint64_t shown = 0;
   for (int token = std::max(-start, 0); token < std::ssize(request.tree); ++token) {
     const auto bits = static_cast<uint64_t>(request.tree[token]);
@@ -27,7 +39,7 @@ std::vector<bool> seen_positions(const Request& request, int window) {
   for (int position = 0; position < request.length && request.tokens > 0; ++position) {
     const int token = position - start;
     seen[position] = token < 0 ? window == 0 || least_depth - token < window
-                               : request.tree.empty() || token >= 64 || (shown >> token & 1) != 0;
+                               : token >= 64 || (shown >> token & 1) != 0;
   }
   return seen;
 }
@@ -69,7 +81,7 @@ Placement::Placement(const Case& call)
     const int start = request.length - request.tokens;
 
     // Whatever a tree hides, pages from the window's edge on must exist.
-    const int edge = call.window == 0 || start < call.window ? 0 : start - call.window + 1;
+    const int edge = first_position(call, request);
     for (int position = edge; position < request.length && request.tokens > 0; ++position) {
       int32_t& page = page_table[r * stride + position / page_size];
       if (page < 0 || page >= num_pages) page = ids.at(used++);

@@ -21,7 +21,8 @@ CacheSpec with_pages(CacheSpec spec, int num_pages) {
 Tensor input_of(const Device& device, const Case& call, Role role,
                 const std::vector<Placement::Token>& tokens) {
   TensorSpec spec{call.dtype.value_or(call.cache.dtype()), static_cast<int>(tokens.size()),
-                  role == Role::kQuery ? call.q_heads : call.cache.kv_heads, call.cache.head_dim};
+                  role == Role::kQuery ? call.q_heads : call.cache.kv_heads,
+                  role == Role::kValue ? call.cache.value_dim() : call.cache.head_dim};
   if (role != Role::kKey) {
     spec.token_gap = call.token_gap;
     spec.head_gap = call.head_gap;
@@ -32,8 +33,9 @@ Tensor input_of(const Device& device, const Case& call, Role role,
   return {device, spec, [&](int row, int head, int channel) {
             const auto [request, position] = tokens[row];
             if (request < 0) return NAN;
-            const int64_t index = int64_t{request} << 44 | int64_t{position} << 20 | head << 8;
-            return values({request, position, head, channel, noise(key, index + channel)});
+            const int64_t index = int64_t{request} << 44 | int64_t{position} << 20 |
+                                  channel / 256 << 19 | head << 8 | channel % 256;
+            return values({request, position, head, channel, noise(key, index)});
           }};
 }
 
@@ -41,7 +43,7 @@ TensorSpec output_of(const Case& call) {
   return {call.out_dtype.value_or(call.dtype.value_or(call.cache.dtype())),
           call.rows(),
           call.q_heads,
-          call.cache.head_dim,
+          call.cache.value_dim(),
           call.token_gap,
           call.head_gap};
 }
@@ -78,6 +80,15 @@ std::vector<int64_t> masks_of(const Case& call) {
   return masks;
 }
 
+std::vector<Span> spans_of(const Case& call) {
+  const int each = call.max_spans();
+  std::vector<Span> spans(call.requests.size() * each);
+  for (int64_t r = 0; r < std::ssize(call.requests); ++r) {
+    std::ranges::copy(call.requests[r].spans, spans.begin() + r * each);
+  }
+  return spans;
+}
+
 template <class T>
 bool all_equal(const std::vector<T>& values, T value) {
   return std::ranges::count(values, value) == std::ssize(values);
@@ -104,6 +115,8 @@ Scene::Scene(const Device& on, const Case& described)
                          : each_request<uint8_t>(call, &Request::causal)),
       sinks(device, call.sinks),
       tree_mask(device, masks_of(call)),
+      spans(device, spans_of(call)),
+      alibi_slopes(device, call.alibi_slopes),
       counters(device, std::vector<int32_t>(call.counters ? THRUD_COUNTER_COUNT : 0)),
       context(device.context()),
       workspace(device, workspace_bytes() + 2 * kGuardBytes),
@@ -148,7 +161,7 @@ Result Scene::reference() {
   thrud_attention_args host_args = arguments(Side::kHost);
   host_args.cache = &host_cache;
   host_args.q = &host_q;
-  Result expected{std::vector<double>(lse.host().size() * call.cache.head_dim),
+  Result expected{std::vector<double>(lse.host().size() * call.cache.value_dim()),
                   std::vector<double>(lse.host().size())};
   check(thrud_attention_reference(&host_args, expected.out.data(), expected.lse.data()));
   return expected;
@@ -165,6 +178,7 @@ thrud_attention_shape Scene::shape() const {
   largest.q_heads = call.q_heads;
   largest.kv_heads = call.cache.kv_heads;
   largest.head_dim = call.cache.head_dim;
+  largest.v_head_dim = call.cache.v_head_dim;
   largest.max_requests = static_cast<int32_t>(call.requests.size());
   largest.max_tokens = call.rows();
   largest.batch_invariant = call.batch_invariant ? 1 : 0;
@@ -192,6 +206,12 @@ thrud_attention_args Scene::arguments(Side side) {
   made.sinks = sinks.data(side);
   made.tree_mask = tree_mask.data(side);
   made.batch_invariant = call.batch_invariant ? 1 : 0;
+  made.window_ahead = call.window_ahead;
+  made.attention_chunk = call.attention_chunk;
+  made.spans = reinterpret_cast<const int32_t*>(spans.data(side));
+  made.max_spans = call.max_spans();
+  made.spans_in_window = call.spans_in_window ? 1 : 0;
+  made.alibi_slopes = alibi_slopes.data(side);
   return made;
 }
 

@@ -9,7 +9,7 @@
 namespace thrud_test {
 
 struct Result {
-  std::vector<double> out;  // [tokens, q_heads, head_dim].
+  std::vector<double> out;  // [tokens, q_heads, v_head_dim].
   std::vector<double> lse;
 };
 
@@ -51,6 +51,8 @@ class Scene {
   Array<uint8_t> causal;
   Array<float> sinks;
   Array<int64_t> tree_mask;
+  Array<Span> spans;
+  Array<float> alibi_slopes;
   Array<int32_t> counters;
   thrud_context context;
   Memory workspace;  // Between guard bytes.
