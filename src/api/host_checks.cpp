@@ -1,10 +1,33 @@
 #include "api/host_checks.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "core/error.h"
 #include "core/mask.h"
 
 namespace thrud::api {
 namespace {
+
+void check_value_gain(const Cache& cache) {
+  if (cache.value_gain == nullptr) return;
+  const int dim = cache.head.value_dim;
+  const float* end = cache.value_gain + int64_t{cache.kv_heads} * dim;
+  const float* bad =
+      std::find_if(cache.value_gain, end, [](float gain) { return !std::isnormal(gain); });
+  if (bad == end) return;
+  const int64_t index = bad - cache.value_gain;
+  fail(Fault::kInvalid, "cache.value_gain[", index / dim, "][", index % dim, "] is ", *bad,
+       " but must be finite, and not 0 or subnormal");
+}
+
+void check_slopes(const AttentionProblem& problem) {
+  const float* slopes = problem.rare.alibi_slopes;
+  for (int head = 0; slopes != nullptr && head < problem.q.heads; ++head) {
+    require(std::isfinite(slopes[head]), "alibi_slopes[", head, "] is ", slopes[head],
+            " but must be finite");
+  }
+}
 
 void check_q_starts(const AttentionProblem& problem) {
   if (problem.q_starts == nullptr) return;
@@ -37,6 +60,7 @@ void check_request(const AttentionProblem& problem, const Request& request) {
 }  // namespace
 
 void check_slots(const SlotProblem& problem) {
+  check_value_gain(problem.cache);
   for (int token = 0; token < problem.k.tokens; ++token) {
     const int64_t slot = problem.slot(token);
     require(problem.slots != nullptr || slot == kSkippedSlot || problem.cache.holds_slot(slot),
@@ -49,6 +73,8 @@ void check_slots(const SlotProblem& problem) {
 }
 
 void check_requests(const AttentionProblem& problem) {
+  check_value_gain(problem.cache);
+  check_slopes(problem);
   check_q_starts(problem);
   for (int index = 0; index < problem.requests; ++index) {
     const Request request = load_request(problem, index);

@@ -5,9 +5,10 @@
 
 namespace thrud::api {
 
+// Each slot, and the value gain.
 void check_slots(const SlotProblem& problem);
 
-// Row ranges, lengths, and the id of every page that a row may see.
+// Row ranges, lengths, the id of every page that a row may see, the slopes and the value gain.
 void check_requests(const AttentionProblem& problem);
 
 }  // namespace thrud::api
