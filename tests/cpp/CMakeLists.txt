@@ -7,6 +7,8 @@ set(interface_tests
     cache_test.cpp
     calibration_test.cpp
     errors_test.cpp
+    expand_test.cpp
+    general_kernels_test.cpp
     graph_test.cpp
     interface_test.cpp
     invariance_test.cpp
@@ -19,8 +21,20 @@ set(interface_tests
     numerics_test.cpp
     packed_bytes_test.cpp
     random_test.cpp
+    rare_masks_test.cpp
+    soak_test.cpp
     workspace_test.cpp)
 set_source_files_properties(${interface_tests} PROPERTIES COMPILE_OPTIONS -O0)
+
+# The golden pages are compiled in, so that the tests can be copied to another machine.
+file(GLOB golden_pages CONFIGURE_DEPENDS golden/*.page)
+set_directory_properties(PROPERTIES CMAKE_CONFIGURE_DEPENDS "${golden_pages}")
+foreach(page IN LISTS golden_pages)
+  cmake_path(GET page STEM name)
+  file(READ ${page} hex HEX)
+  string(APPEND golden_entries "{\"${name}\", \"${hex}\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT golden_pages.inc CONTENT "${golden_entries}")
 
 add_executable(
   thrud_tests
@@ -37,6 +51,7 @@ add_executable(
   ${PROJECT_SOURCE_DIR}/src/plan/attention_plan.cpp
   ${PROJECT_SOURCE_DIR}/src/plan/platform.cpp)
 target_link_libraries(thrud_tests PRIVATE thrud_test_support)
+target_include_directories(thrud_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 set_target_properties(thrud_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 
 add_test(NAME cpp COMMAND thrud_tests --gtest_brief=1)

@@ -10,7 +10,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Caches, every_target());
+THRUD_TEST_SUITE(Caches, and_general_heads(every_target()));
 
 // The relative L2 error of storing normal numbers.
 struct ErrorBounds {
@@ -25,6 +25,13 @@ ErrorBounds error_bounds(thrud_format format) {
   return kBounds[format];
 }
 
+CacheSpec with_pages(const Target& target, int num_pages, int kv_heads = 1) {
+  CacheSpec spec = target.cache();
+  spec.num_pages = num_pages;
+  spec.kv_heads = kv_heads;
+  return spec;
+}
+
 TEST_P(Caches, ReadGivesBackWhatWasAppended) {
   Random random(format());
   for (int draw = 0; draw < draws(24); ++draw) {
@@ -32,10 +39,13 @@ TEST_P(Caches, ReadGivesBackWhatWasAppended) {
                    .num_pages = 7,
                    .page_size = random.pick({16, 48}),
                    .kv_heads = random.between(1, 5),
-                   .head_dim = 64 << draw % 3,
                    .layout = static_cast<Layout>(draw % 4),
-                   .page_gap = random.pick({0, 48})};
+                   .page_gap = random.pick({0, 48}),
+                   .row_gap = random.pick({0, 16})};
+    spec.set_head(heads()[draw % heads().size()]);
     spec.draw_scales(draw);
+    if (draw % 5 == 0)
+      spec.value_gain.assign(static_cast<size_t>(spec.kv_heads) * spec.value_dim(), 0.3F);
     spec.key_gain.assign(spec.key_gain.size(), 2);
     for (float& offset : spec.key_offset) offset /= 8;
     Cache cache(device(), spec);
@@ -47,6 +57,7 @@ TEST_P(Caches, ReadGivesBackWhatWasAppended) {
     if (!device().is_gpu()) rows.dtype = random.between(0, 2);
     if (device().is_gpu() && format() > THRUD_FORMAT_FP16) rows.dtype = random.between(0, 1);
     Tensor k(device(), rows, noise_values(draw));
+    rows.dim = spec.value_dim();
     rows.token_gap = random.between(0, 3);
     rows.head_gap = random.between(0, 3);
     Tensor v(device(), rows, noise_values(draw + 100));
@@ -54,8 +65,10 @@ TEST_P(Caches, ReadGivesBackWhatWasAppended) {
 
     SCOPED_TRACE("draw " + std::to_string(draw) + ", d" + std::to_string(spec.head_dim));
     const KeysAndValues stored = cache.read(slots);
-    EXPECT_LT(relative_error(stored.k, k.values()), error_bounds(format()).k);
-    EXPECT_LT(relative_error(stored.v, v.values()), error_bounds(format()).v);
+    // One scale serves more channels in a wider row, and unequal runs in a filled one.
+    const double allowance = GetParam().head && spec.packed() ? 1.1 : 1;
+    EXPECT_LT(relative_error(stored.k, k.values()), allowance * error_bounds(format()).k);
+    EXPECT_LT(relative_error(stored.v, v.values()), allowance * error_bounds(format()).v);
     const KeysAndValues rounded = cache.read(slots, draw % 2);
     EXPECT_LT(relative_error(rounded.k, stored.k), error_bounds(draw % 2).k);
     EXPECT_LT(relative_error(rounded.v, stored.v), error_bounds(draw % 2).v);
@@ -63,26 +76,24 @@ TEST_P(Caches, ReadGivesBackWhatWasAppended) {
 }
 
 TEST_P(Caches, TokensAreWrittenOneAtATimeAsAllAtOnce) {
-  const CacheSpec spec{.format = format(), .num_pages = 2, .kv_heads = 2};
+  const CacheSpec spec = with_pages(GetParam(), 2, 2);
   const TensorValues values = noise_values(0);
   Cache whole(device(), spec);
-  Tensor all(device(), whole.rows(20), values);
-  check(whole.append(all, all, first_slots(20)));
+  whole.append(values, first_slots(20));
 
   Cache pieces(device(), spec);
   for (int token = 19; token >= 0; --token) {
-    Tensor one(device(), pieces.rows(1),
-               [&](int, int head, int c) { return values(token, head, c); });
-    check(pieces.append(one, one, {token}));
+    pieces.append([&](int, int head, int c) { return values(token, head, c); }, {token});
   }
   EXPECT_TRUE(pieces.memory.bytes() == whole.memory.bytes());
 }
 
 TEST_P(Caches, ATokenTakesItsOwnBytesAndNoOthers) {
   const auto appended_over = [&](uint8_t fill) {
-    Cache cache(device(), {.format = format(), .num_pages = 3, .kv_heads = 2, .fill = fill});
-    Tensor rows(device(), cache.rows(3), noise_values(0));
-    check(cache.append(rows, rows, {-1, 21, -1}));
+    CacheSpec spec = with_pages(GetParam(), 3, 2);
+    spec.fill = fill;
+    Cache cache(device(), spec);
+    cache.append(noise_values(0), {-1, 21, -1});
     return cache.memory.bytes();
   };
   const std::vector<uint8_t> over_zeros = appended_over(0);
@@ -97,35 +108,34 @@ TEST_P(Caches, ATokenTakesItsOwnBytesAndNoOthers) {
 }
 
 TEST_P(Caches, SkippedSlotsAndZeroRowsReadAsZero) {
-  Cache cache(device(), {.format = format()});
-  Tensor zeros(device(), cache.rows(1), [](int, int, int) { return 0.0F; });
-  check(cache.append(zeros, zeros, {5}));
+  const CacheSpec spec = GetParam().cache();
+  Cache cache(device(), spec);
+  cache.append([](int, int, int) { return 0.0F; }, {5});
   const KeysAndValues stored = cache.read({-1, 5});
-  EXPECT_EQ(stored.k, std::vector<double>(256));
-  EXPECT_EQ(stored.v, std::vector<double>(256));
+  EXPECT_EQ(stored.k, std::vector<double>(size_t{2} * spec.head_dim));
+  EXPECT_EQ(stored.v, std::vector<double>(size_t{2} * spec.value_dim()));
 }
 
 TEST_P(Caches, NanIsKeptInItsOwnRow) {
-  Cache cache(device(), {.format = format()});
-  Tensor rows(device(), cache.rows(2),
-              [](int token, int, int c) { return token + c == 0 ? NAN : 1; });
-  check(cache.append(rows, rows, {0, 1}));
+  Cache cache(device(), GetParam().cache());
+  cache.append([](int token, int, int c) { return token + c == 0 ? NAN : 1; }, {0, 8});
   const KeysAndValues spoilt = cache.read({0});
   EXPECT_TRUE(std::isnan(spoilt.k[0]) && std::isnan(spoilt.v[0]));
-  const KeysAndValues next = cache.read({1});
-  EXPECT_LT(relative_error(next.k, std::vector<double>(128, 1)), 2 * error_bounds(format()).k);
-  EXPECT_LT(relative_error(next.v, std::vector<double>(128, 1)), 2 * error_bounds(format()).v);
+  const KeysAndValues next = cache.read({8});  // In a half group, these two share words.
+  EXPECT_LT(relative_error(next.k, std::vector<double>(next.k.size(), 1)),
+            2 * error_bounds(format()).k);
+  EXPECT_LT(relative_error(next.v, std::vector<double>(next.v.size(), 1)),
+            2 * error_bounds(format()).v);
 }
 
 TEST_P(Caches, NoTokensIsNoError) {
-  Cache cache(device(), {.format = format()});
-  Tensor none(device(), cache.rows(0));
-  EXPECT_EQ(cache.append(none, none, {}), THRUD_OK) << thrud_last_error();
+  Cache cache(device(), GetParam().cache());
+  EXPECT_NO_THROW(cache.append(noise_values(0), {}));
   EXPECT_TRUE(cache.read({}).k.empty());
 }
 
 TEST_P(Caches, PlainReadChangesNothing) {
-  Cache cache(device(), {.format = format(), .num_pages = 37});
+  Cache cache(device(), with_pages(GetParam(), 37));
   const thrud_context context = device().context();
   for (const int64_t bytes : {int64_t{0}, int64_t{16}, cache.memory.size()}) {
     EXPECT_EQ(thrud_plain_read(&context, cache.memory.data(), bytes), THRUD_OK);
@@ -168,69 +178,70 @@ TEST_P(PackedCaches, TheScaleSearchLowersTheError) {
   EXPECT_LT(relative_error(stored.v, rows.values()), format() == THRUD_FORMAT_FP6 ? 0.025 : 0.096);
 }
 
+THRUD_TEST_SUITE(PackedRows, and_general_heads(packed_targets()));
+
 // To within the rounding of the scale to bf16.
-TEST_P(PackedCaches, TheErrorIsAtRightAnglesToTheRow) {
-  Cache cache(device(), {.format = format(), .num_pages = 16, .head_dim = 64});
-  Tensor rows(device(), cache.rows(256), noise_values(0));
-  check(cache.append(rows, rows, first_slots(256)));
-  const std::vector<double> given = rows.values();
-  const KeysAndValues stored = cache.read(first_slots(256));
-  for (size_t first = 0; first < given.size(); first += 64) {
-    const auto along_row = [&](const std::vector<double>& x) {
-      return std::inner_product(&given[first], &given[first] + 64, &x[first], 0.0);
-    };
-    ASSERT_NEAR(along_row(stored.k) / along_row(given), 1, 0.004);
-    ASSERT_NEAR(along_row(stored.v) / along_row(given), 1, 0.004);
+TEST_P(PackedRows, TheErrorIsAtRightAnglesToTheRow) {
+  constexpr int kTokens = 256;
+  CacheSpec spec = with_pages(GetParam(), kTokens / 16);
+  spec.set_head(heads().front());
+  Cache cache(device(), spec);
+  const KeysAndValues given = cache.append(noise_values(0), first_slots(kTokens));
+  const KeysAndValues stored = cache.read(first_slots(kTokens));
+  for (const auto side : {&KeysAndValues::k, &KeysAndValues::v}) {
+    const size_t dim = (given.*side).size() / kTokens;
+    for (size_t first = 0; first < kTokens * dim; first += dim) {
+      const double* row = &(given.*side)[first];
+      const auto along_row = [&](const double* x) {
+        return std::inner_product(row, row + dim, x, 0.0);
+      };
+      ASSERT_NEAR(along_row(&(stored.*side)[first]) / along_row(row), 1, 0.004);
+    }
   }
 }
 
 // A GPU encodes a few rows with more threads each than it gives to many.
-TEST_P(PackedCaches, BytesDoNotDependOnHowManyTokensAreAppended) {
+TEST_P(PackedRows, BytesDoNotDependOnHowManyTokensAreAppended) {
   constexpr int kFew = 16;
   constexpr int kMany = 1024;
-  for (const int head_dim : {64, 128, 256}) {
-    CacheSpec spec{.format = format(), .num_pages = kMany / 16, .head_dim = head_dim};
-    spec.draw_scales(head_dim);
+  for (const Head head : heads()) {
+    CacheSpec spec = with_pages(GetParam(), kMany / 16);
+    spec.set_head(head);
+    spec.draw_scales(head.key_dim);
+    if (head.key_dim != 128) spec.draw_value_gain(1);
     Cache cache(device(), spec);
-    Tensor many(device(), cache.rows(kMany), noise_values(0));
-    check(cache.append(many, many, first_slots(kMany)));
+    cache.append(noise_values(0), first_slots(kMany));
     const std::vector<uint8_t> at_once = cache.memory.bytes();
-    Tensor other(device(), cache.rows(kFew), noise_values(1));
-    check(cache.append(other, other, first_slots(kFew)));
+    cache.append(noise_values(1), first_slots(kFew));
     EXPECT_FALSE(cache.memory.bytes() == at_once);
-    Tensor few(device(), cache.rows(kFew), noise_values(0));
-    check(cache.append(few, few, first_slots(kFew)));
-    EXPECT_TRUE(cache.memory.bytes() == at_once) << "d" << head_dim;
+    cache.append(noise_values(0), first_slots(kFew));
+    EXPECT_TRUE(cache.memory.bytes() == at_once) << head;
   }
 }
 
-TEST_P(PackedCaches, ExtremeRowsVanishStayFiniteOrAreMarked) {
+TEST_P(PackedRows, ExtremeRowsVanishStayFiniteOrAreMarked) {
   static constexpr float kSizes[] = {1e-39, 1e-34, 1e36, INFINITY};
-  Cache cache(device(), {.format = format()});
-  Tensor rows(device(), cache.rows(4),
-              [](int token, int, int c) { return c == 3 ? kSizes[token] : 0; });
-  check(cache.append(rows, rows, first_slots(4)));
+  Cache cache(device(), GetParam().cache());
+  cache.append([](int token, int, int c) { return c == 3 ? kSizes[token] : 0; }, first_slots(4));
   const KeysAndValues stored = cache.read(first_slots(4));
   for (const std::vector<double>& side : {stored.k, stored.v}) {
+    const size_t dim = side.size() / 4;
     EXPECT_EQ(side[3], 0);
-    EXPECT_NEAR(side[128 + 3] / kSizes[1], 1, 0.01);
-    EXPECT_NEAR(side[256 + 3] / kSizes[2], 1, 0.01);
-    EXPECT_TRUE(std::isnan(side[384 + 3]));
+    EXPECT_NEAR(side[dim + 3] / kSizes[1], 1, 0.01);
+    EXPECT_NEAR(side[2 * dim + 3] / kSizes[2], 1, 0.01);
+    EXPECT_TRUE(std::isnan(side[3 * dim + 3]));
   }
 }
 
-TEST_P(PackedCaches, EachRowHasItsOwnRange) {
-  Cache cache(device(), {.format = format(), .num_pages = 2});
-  Tensor rows(device(), cache.rows(31), [](int token, int, int c) {
-    return noise(token, c) * std::pow(10.0F, static_cast<float>(token - 15));
-  });
-  check(cache.append(rows, rows, first_slots(31)));
-  const std::vector<double> given = rows.values();
-  for (int64_t token = 0; token < 31; ++token) {
-    const std::vector<double> row(&given[token * 128], &given[token * 128] + 128);
+TEST_P(PackedRows, EachRowHasItsOwnRange) {
+  Cache cache(device(), with_pages(GetParam(), 2));
+  for (int token = 0; token < 31; ++token) {
+    const float size = std::pow(10.0F, static_cast<float>(token - 15));
+    const KeysAndValues given =
+        cache.append([=](int, int, int c) { return noise(token, c) * size; }, {token});
     const KeysAndValues stored = cache.read({token});
-    EXPECT_LT(relative_error(stored.k, row), 1.4 * error_bounds(format()).k) << "1e" << token - 15;
-    EXPECT_LT(relative_error(stored.v, row), 1.4 * error_bounds(format()).v) << "1e" << token - 15;
+    EXPECT_LT(relative_error(stored.k, given.k), 1.4 * error_bounds(format()).k) << size;
+    EXPECT_LT(relative_error(stored.v, given.v), 1.4 * error_bounds(format()).v) << size;
   }
 }
 

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
 
 #include "support/fixture.h"
 #include "support/random.h"
@@ -8,32 +10,50 @@ namespace thrud_test {
 namespace {
 
 THRUD_TEST_SUITE(Calibration, packed_targets());
+THRUD_TEST_SUITE(CalibratedAttention, and_general_heads(packed_targets()));
 
 constexpr int kSampleTokens = 256;
+
+Tensor sample(const Device& device, int heads, int dim, const Values& values, uint64_t seed) {
+  const TensorValues noise = noise_values(seed);
+  return {
+      device, {THRUD_DTYPE_BF16, kSampleTokens, heads, dim}, [&](int token, int head, int channel) {
+        return values({0, token, head, channel, noise(token, head, channel)});
+      }};
+}
+
+// Sums k, and q if there is one, on the device. Gives `fit` the sums on the host.
+void with_sums(const Device& device, const thrud_tensor* q, const thrud_tensor* k,
+               const std::function<thrud_status(const thrud_calibration_sums*)>& fit) {
+  Array<double> totals(device, std::vector<double>(size_t{3} * k->heads * k->dim));
+  thrud_calibration_sums sums = {sizeof sums, k->heads, k->dim};
+  sums.sums = totals.data();
+  const thrud_context context = device.context();
+  check(thrud_calibration_add(&context, &sums, q, k));
+  totals.pull();
+  sums.sums = totals.data(Side::kHost);
+  check(fit(&sums));
+}
 
 // Sets the case's calibration from a sample of its own q and k.
 void calibrate(const Device& device, Case& call) {
   CacheSpec& cache = call.cache;
-  const auto sample = [&](int heads, const Values& values, uint64_t seed) {
-    const TensorValues noise = noise_values(seed);
-    return Tensor(device, {THRUD_DTYPE_BF16, kSampleTokens, heads, cache.head_dim},
-                  [&](int token, int head, int channel) {
-                    return values({0, token, head, channel, noise(token, head, channel)});
-                  });
-  };
-  Tensor q = sample(call.q_heads, call.q, 1);
-  Tensor k = sample(cache.kv_heads, call.k, 2);
-  const size_t channels = static_cast<size_t>(cache.kv_heads) * cache.head_dim;
-  Array<double> totals(device, std::vector<double>(3 * channels));
-  thrud_calibration_sums sums = {sizeof sums, cache.kv_heads, cache.head_dim};
-  sums.sums = totals.data();
-  const thrud_context context = device.context();
-  check(thrud_calibration_add(&context, &sums, q.get(), k.get()));
-  totals.pull();
-  sums.sums = totals.data(Side::kHost);
-  cache.key_offset.resize(channels);
-  cache.key_gain.resize(channels);
-  check(thrud_calibration_fit(&sums, cache.key_offset.data(), cache.key_gain.data()));
+  Tensor q = sample(device, call.q_heads, cache.head_dim, call.q, 1);
+  Tensor k = sample(device, cache.kv_heads, cache.head_dim, call.k, 2);
+  cache.key_offset.resize(static_cast<size_t>(cache.kv_heads) * cache.head_dim);
+  cache.key_gain.resize(cache.key_offset.size());
+  with_sums(device, q.get(), k.get(), [&](const thrud_calibration_sums* sums) {
+    return thrud_calibration_fit(sums, cache.key_offset.data(), cache.key_gain.data());
+  });
+}
+
+void calibrate_values(const Device& device, Case& call) {
+  CacheSpec& cache = call.cache;
+  Tensor v = sample(device, cache.kv_heads, cache.value_dim(), call.v, 3);
+  cache.value_gain.resize(static_cast<size_t>(cache.kv_heads) * cache.value_dim());
+  with_sums(device, nullptr, v.get(), [&](const thrud_calibration_sums* sums) {
+    return thrud_calibration_fit_values(sums, cache.value_gain.data());
+  });
 }
 
 // Against attention over the same inputs, unrounded.
@@ -45,7 +65,7 @@ double storage_error(const Device& device, Case call) {
 
 TEST_P(Calibration, SumsAccumulateOverCalls) {
   for (const thrud_dtype dtype : {THRUD_DTYPE_BF16, THRUD_DTYPE_FP16, THRUD_DTYPE_FP32}) {
-    const int dim = 64 << dtype;
+    const int dim = std::array{80, 128, 512}[dtype];
     const int channels = 2 * dim;
     Tensor q(device(), {dtype, 37, 6, dim, 3, 1}, noise_values(1));
     Tensor k(device(), {dtype, 300, 2, dim}, noise_values(2));
@@ -74,7 +94,7 @@ TEST_P(Calibration, SumsAccumulateOverCalls) {
   }
 }
 
-TEST_P(Calibration, OutlierKeysCostNoAccuracy) {
+TEST_P(CalibratedAttention, OutlierKeysCostNoAccuracy) {
   Case plain = with_requests({{300, 4}, {200, 4}});
   plain.cache.kv_heads = 2;
   Case offset = plain;
@@ -101,8 +121,34 @@ TEST_P(Calibration, OutlierKeysCostNoAccuracy) {
   EXPECT_LT(storage_error(device(), dead_query), bound);
 }
 
+TEST_P(CalibratedAttention, OutlierValuesCostTheOtherChannelsNoAccuracy) {
+  // The large channels would hide the others' error, so those alone are compared.
+  const auto error_of_the_rest = [](Case call) {
+    Result got = run(call);
+    call.cache.format = THRUD_FORMAT_BF16;
+    Result exact = Scene({}, call).reference();
+    for (size_t row = 0; row < got.out.size(); row += call.cache.value_dim()) {
+      for (const int c : {3, 20}) got.out[row + c] = exact.out[row + c] = 0;
+    }
+    return relative_error(got.out, exact.out);
+  };
+  Case plain = with_requests({{300, 4}});
+  plain.cache.kv_heads = 2;
+  Case outliers = plain;
+  outliers.v = [](const Element& at) {
+    return at.channel == 3 || at.channel == 20 ? 50 * at.noise : at.noise;
+  };
+  const double bound = 1.1 * error_of_the_rest(plain);
+  EXPECT_GT(error_of_the_rest(outliers), 1.3 * bound);
+
+  calibrate_values(device(), outliers);
+  EXPECT_LT(error_of_the_rest(outliers), bound);
+  calibrate_values(device(), plain);
+  EXPECT_EQ(plain.cache.value_gain, std::vector<float>(outliers.cache.value_gain.size(), 1));
+}
+
 // q.offset is the same along a row, but these three see it.
-TEST_P(Calibration, OffsetReachesSoftcapSinksAndLse) {
+TEST_P(CalibratedAttention, OffsetReachesSoftcapSinksAndLse) {
   for (const int tokens : {1, 6, 20}) {
     Case call = with_requests({{400, tokens}});
     call.k = [](const Element& at) { return at.noise + (at.channel % 16 == 0 ? 12.0F : 0.0F); };
@@ -145,6 +191,30 @@ TEST(CalibrationFit, FollowsItsFormula) {
     EXPECT_NEAR(offset[c], mean[c], 1e-5) << "channel " << c;
     EXPECT_NEAR(gain[c], expected, 1e-3 * expected) << "channel " << c;
   }
+}
+
+TEST(CalibrationFit, ValueGainsFollowTheirFormula) {
+  constexpr int kDim = 32;
+  constexpr int kHeads = 4;
+  std::vector<double> totals(size_t{3} * kHeads * kDim);
+  const auto squares = std::span(totals).subspan(size_t{kHeads} * kDim, size_t{kHeads} * kDim);
+  std::vector<float> expected(squares.size(), 1);
+  std::ranges::fill(squares.first(size_t{3} * kDim), 9);  // The last head's values were all 0.
+  const auto plant = [&](int head, int channel, double times_typical, float gain) {
+    squares[head * kDim + channel] *= times_typical * times_typical;
+    expected[head * kDim + channel] = gain;
+  };
+  plant(0, 5, 14.9, 1);   // The mean square is 7.9 times the median,
+  plant(1, 5, 15.1, 16);  // and here 8.1 times.
+  plant(2, 0, 1e9, 0x1p14);
+  plant(2, 1, 50, 64);
+  plant(2, 2, 2.1, 2);
+  plant(2, 3, 1.9, 1);
+  plant(2, 4, 0, 1);
+  const thrud_calibration_sums sums = {sizeof sums, kHeads, kDim, 0, 7, 0, totals.data()};
+  std::vector<float> gain(expected.size());
+  check(thrud_calibration_fit_values(&sums, gain.data()));
+  EXPECT_EQ(gain, expected);
 }
 
 TEST(CalibrationFit, SampleOfZerosGivesTheIdentity) {

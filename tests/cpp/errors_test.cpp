@@ -101,9 +101,14 @@ TEST_P(Errors, InTheCache) {
       GetParam(),
       {{"cache is null", [](Call& c) { c.args.cache = nullptr; }},
        {"format 99 is not known", [](Call& c) { c.cache.format = 99; }, THRUD_UNSUPPORTED},
-       {"head_dim 96 is not supported (64, 128 or 256)", [](Call& c) { c.cache.head_dim = 96; },
-        THRUD_UNSUPPORTED},
-       {"v_head_dim 64", [](Call& c) { c.cache.v_head_dim = 64; }, THRUD_UNSUPPORTED},
+       {"head_dim 72 is not supported (a multiple of 16 from 32 to 256, or 512)",
+        [](Call& c) { c.cache.head_dim = 72; }, THRUD_UNSUPPORTED},
+       {"v_head_dim 272", [](Call& c) { c.cache.v_head_dim = 272; }, THRUD_UNSUPPORTED},
+       {"v_head_dim -64", [](Call& c) { c.cache.v_head_dim = -64; }, THRUD_UNSUPPORTED},
+       {"out has shape [3, 8, 128] but must be [3, 8, 64]",
+        [](Call& c) { c.cache.v_head_dim = 64; }},
+       {"v has shape [3, 2, 128] but must be [3, 2, 64]",
+        [](Call& c) { c.cache.v_head_dim = c.out.dim = 64; }},
        {"kv_heads is 0", [](Call& c) { c.cache.kv_heads = 0; }},
        {"page_size 24 is not a multiple of 16", [](Call& c) { c.cache.page_size = 24; }},
        {"page_size 0", [](Call& c) { c.cache.page_size = 0; }},
@@ -122,11 +127,17 @@ TEST_P(Errors, InFieldsThatDependOnTheFormat) {
   if (format() != THRUD_FORMAT_FP8) {
     expect_refused(GetParam(), {{"for an fp8 cache", [](Call& c) { c.cache.v_scale = &kNumber; }}});
   }
-  if (thrud_format_is_packed(format()) != 0) return;
-  expect_refused(GetParam(),
-                 {{"for a packed cache", [](Call& c) { c.cache.key_gain = &kNumber; }},
-                  {"cache.v is null", [](Call& c) { c.cache.v = nullptr; }},
-                  {"v_token_stride is 0 bytes", [](Call& c) { c.cache.v_token_stride = 0; }}});
+  if (thrud_format_is_packed(format()) != 0) {
+    const auto misalign_gain = [](Call& c) { misalign(c.cache.value_gain = &kNumber, 2); };
+    expect_refused(GetParam(), {{"cache.value_gain must be aligned to 4", misalign_gain}});
+    return;
+  }
+  expect_refused(
+      GetParam(),
+      {{"for a packed cache", [](Call& c) { c.cache.key_gain = &kNumber; }},
+       {"value_gain) is for a packed cache", [](Call& c) { c.cache.value_gain = &kNumber; }},
+       {"cache.v is null", [](Call& c) { c.cache.v = nullptr; }},
+       {"v_token_stride is 0 bytes", [](Call& c) { c.cache.v_token_stride = 0; }}});
 }
 
 TEST_P(Errors, InRequestsAndOptions) {
@@ -154,6 +165,55 @@ TEST_P(Errors, InRequestsAndOptions) {
        {"softcap is inf", [](Call& c) { c.args.softcap = INFINITY; }},
        {"window is negative", [](Call& c) { c.args.window = -1; }},
        {"args sets a reserved field", [](Call& c) { c.args.reserved = 1; }, THRUD_UNSUPPORTED}});
+}
+
+TEST_P(Errors, InTheRareMasks) {
+  static const float kSlopes[8] = {};
+  expect_refused(
+      GetParam(),
+      {{"window_ahead is negative (-1)", [](Call& c) { c.args.window_ahead = -1; }},
+       {"attention_chunk is negative (-8)", [](Call& c) { c.args.attention_chunk = -8; }},
+       {"max_spans is -1", [](Call& c) { c.args.max_spans = -1; }},
+       {"max_spans is 1025 but must be 0 to 1024", [](Call& c) { c.args.max_spans = 1025; }},
+       {"spans is null", [](Call& c) { c.args.max_spans = 1; }},
+       {"spans must be aligned to 4", [](Call& c) { misalign(c.args.spans = c.args.seq_lens, 2); }},
+       {"alibi_slopes must be aligned to 4",
+        [](Call& c) { misalign(c.args.alibi_slopes = kSlopes, 1); }}});
+}
+
+// A GPU could not report these without synchronising.
+TEST_P(Errors, InSlopesAndValueGains) {
+  if (device().is_gpu()) GTEST_SKIP();
+  for (const float bad : {NAN, -INFINITY}) {
+    Case call = with_requests({{20}});
+    call.alibi_slopes = {0, 0, 0, 0, 0, 0, 0, bad};
+    EXPECT_TRUE(refused(Scene(device(), call).launch(), "alibi_slopes[7] is"));
+  }
+  if (thrud_format_is_packed(format()) == 0) return;
+  Case call = with_requests({{20}});
+  call.cache.kv_heads = 2;
+  call.cache.value_gain.assign(256, 1);
+  Scene scene(device(), call);
+  Tensor rows(device(), scene.cache.rows(1), noise_values(0));
+  for (const float bad : {0.0F, 1e-40F, NAN, INFINITY}) {
+    scene.cache.value_gain.set(255, bad);
+    EXPECT_TRUE(refused(scene.launch(), "cache.value_gain[1][127] is"));
+    EXPECT_TRUE(refused(scene.cache.append(rows, rows, {0}), "cache.value_gain[1][127] is"));
+  }
+}
+
+TEST_P(Errors, ATreeWithARareMask) {
+  const Case tree = with_requests({{20, 2, false, {1, 3}}});
+  std::vector<Case> calls(4, tree);
+  calls[0].window_ahead = 1;
+  calls[1].attention_chunk = 16;
+  calls[2].span_slots = 1;
+  calls[3].alibi_slopes.assign(tree.q_heads, 0);
+  for (const Case& call : calls) {
+    Scene scene(device(), call);
+    EXPECT_TRUE(refused(scene.launch(), "tree_mask does not go with")) << call;
+    EXPECT_TRUE(all_nan(scene.result().out));
+  }
 }
 
 TEST_P(Errors, InTheContext) {

@@ -1,6 +1,5 @@
 // Capture in a CUDA graph, and replay with other contents.
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "support/fixture.h"
@@ -9,7 +8,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Graphs, gpu_targets());
+THRUD_TEST_SUITE(Graphs, and_general_heads(gpu_targets()));
 
 std::function<void()> capture(Scene& scene) {
   return gpu::capture([&] { check(scene.launch()); });
@@ -77,27 +76,44 @@ TEST_P(Graphs, ReplaySeesNewScalesCalibrationAndSinks) {
   call.sinks = std::vector<float>(call.q_heads, 2);
   call.cache.k_scale = call.cache.v_scale = {1};
   call.cache.key_gain = call.cache.key_offset = std::vector<float>(call.cache.head_dim, 1);
+  call.cache.value_gain.assign(call.cache.value_dim(), 1);
   Scene scene(device(), call);
   const auto replay = capture(scene);
-  for (Array<float>* array : {&scene.sinks, &scene.cache.k_scale, &scene.cache.v_scale,
-                              &scene.cache.key_gain, &scene.cache.key_offset}) {
+  for (Array<float>* array :
+       {&scene.sinks, &scene.cache.k_scale, &scene.cache.v_scale, &scene.cache.key_gain,
+        &scene.cache.key_offset, &scene.cache.value_gain}) {
     array->set(0, 3);
     expect_as_eager(scene, replay);
   }
 }
 
-using Inputs = std::array<Memory*, 7>;
+TEST_P(Graphs, ReplaySeesNewSpansAndSlopes) {
+  Case call = with_requests({{200, 6}, {70, 2}});
+  call.span_slots = 2;
+  call.alibi_slopes.assign(call.q_heads, 0);
+  Scene scene(device(), call);
+  const auto replay = capture(scene);
+  expect_as_eager(scene, replay);
+  scene.spans.set(1, {150, 199});
+  expect_as_eager(scene, replay);
+  scene.alibi_slopes.set(3, 0.25);
+  expect_as_eager(scene, replay);
+}
+
+using Inputs = std::vector<Memory*>;
 
 Inputs inputs_of(Scene& scene) {
-  return {&scene.seq_lens.memory(), &scene.page_table.memory(), &scene.slots.memory(),
-          &scene.q.memory(),        &scene.k.memory(),          &scene.v.memory(),
-          &scene.cache.memory};
+  Inputs inputs = {
+      &scene.seq_lens.memory(), &scene.page_table.memory(), &scene.slots.memory(),
+      &scene.q.memory(),        &scene.k.memory(),          &scene.v.memory(),
+      &scene.cache.memory,      &scene.spans.memory(),      &scene.alibi_slopes.memory()};
+  std::erase_if(inputs, [](const Memory* input) { return input->size() == 0; });
+  return inputs;
 }
 
 // Each replay first brings in one of two sets of inputs, late, and each input takes its turn as the
 // last. A kernel that reads one too early sees the other set's.
 void check_races(const Device& device, Case call, int replays) {
-  constexpr int kOrders = std::tuple_size_v<Inputs>;
   call.max_length = 640;
   call.cache.num_pages = 64;
   call.requests = {{600}, {33}, {130}};
@@ -105,16 +121,20 @@ void check_races(const Device& device, Case call, int replays) {
   Scene even(device, call);
   call.requests = {{70}, {500}, {1}};
   call.seed = 1;
+  if (call.span_slots > 0) call.requests[1].spans = {{100, 500}};  // Reaches past the window.
+  for (float& slope : call.alibi_slopes) slope *= 2;
   Scene odd(device, call);
 
+  const auto orders = static_cast<int>(inputs_of(scene).size());
+
   std::vector<std::function<void()>> graphs;
-  graphs.reserve(size_t{2} * kOrders);
-  for (int i = 0; i < 2 * kOrders; ++i) {
+  graphs.reserve(size_t{2} * orders);
+  for (int i = 0; i < 2 * orders; ++i) {
     graphs.push_back(gpu::capture([&] {
       const Inputs from = inputs_of(i % 2 == 0 ? even : odd);
-      for (int turn = i; turn < i + kOrders; ++turn) {
-        const Memory& to = *inputs_of(scene)[turn % kOrders];
-        gpu::copy_late(to.data(), from[turn % kOrders]->data(), to.size());
+      for (int turn = i; turn < i + orders; ++turn) {
+        const Memory& to = *inputs_of(scene)[turn % orders];
+        gpu::copy_late(to.data(), from[turn % orders]->data(), to.size());
       }
       check(scene.launch());
     }));
@@ -134,15 +154,21 @@ void check_races(const Device& device, Case call, int replays) {
   const std::vector<uint8_t> expected[] = {even.out.memory().bytes(), odd.out.memory().bytes()};
   for (int i = 0; i < replays; ++i) {
     ASSERT_TRUE(std::equal(expected[i % 2].begin(), expected[i % 2].end(), &outputs[i * bytes]))
-        << "replay " << i << ", with input " << (i + kOrders - 1) % kOrders << " last: " << call;
+        << "replay " << i << ", with input " << (i + orders - 1) % orders << " last: " << call;
   }
 }
 
 TEST_P(Graphs, ReplaysWaitForTheirInputs) {
-  for (const int mode : {0, 1, 2, 3}) {
+  for (const int mode : {0, 1, 2, 3, 4}) {
     Case call = with_requests({});
     call.appends = mode % 2 == 1;
     call.counters = mode >= 2;
+    if (mode == 4) {
+      call.span_slots = 1;
+      call.window = 200;
+      call.alibi_slopes.assign(call.q_heads, 0.01F);
+      call.cache.draw_value_gain(0);
+    }
     check_races(device(), call, draws(250));
   }
 }

@@ -1,6 +1,7 @@
 // The questions that the library answers, the rules for its structs, and its smaller calls' errors.
 #include <cmath>
 #include <cstddef>
+#include <cstring>
 #include <thread>
 
 #include "support/fixture.h"
@@ -8,11 +9,6 @@
 
 namespace thrud_test {
 namespace {
-
-testing::AssertionResult refused(thrud_status status, const std::string& words) {
-  if (status == THRUD_OK) return testing::AssertionFailure() << "the call succeeded";
-  return testing::IsSubstring("words", "thrud_last_error()", words, thrud_last_error());
-}
 
 TEST(Interface, VersionIsTheHeaders) { EXPECT_STREQ(thrud_version(), THRUD_VERSION); }
 
@@ -41,9 +37,12 @@ TEST(Interface, ServedHeadDimsAreThoseListed) {
     std::vector<int> served;
     for (int dim = -1; dim <= 1024; ++dim) {
       const thrud_layer layer{sizeof layer, format, 8, 2, dim};
+      const thrud_layer for_values{sizeof layer, format, 8, 2, 128, dim};
       if (thrud_check_layer(&layer) == THRUD_OK) served.push_back(dim);
+      EXPECT_EQ(thrud_check_layer(&for_values), dim == 0 ? THRUD_OK : thrud_check_layer(&layer));
     }
-    EXPECT_EQ(listed, (std::vector{64, 128, 256}));
+    EXPECT_EQ(listed, (std::vector{32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240,
+                                   256, 512}));
     EXPECT_EQ(served, listed);
     EXPECT_EQ(thrud_format_head_dim(format, -1), 0);
   }
@@ -61,8 +60,8 @@ TEST(Interface, UnservedLayerIsToldItsLimit) {
     EXPECT_EQ(check(optional, 0), THRUD_OK);
   }
   EXPECT_TRUE(refused(check(&thrud_layer::format, 99), "format 99 is not known"));
-  EXPECT_TRUE(refused(check(&thrud_layer::head_dim, 96), "96 is not supported (64, 128 or 256)"));
-  EXPECT_TRUE(refused(check(&thrud_layer::v_head_dim, 64), "v_head_dim 64 must equal"));
+  EXPECT_TRUE(refused(check(&thrud_layer::head_dim, 72), "head_dim 72 is not supported"));
+  EXPECT_TRUE(refused(check(&thrud_layer::v_head_dim, 576), "v_head_dim 576 is not supported"));
   EXPECT_TRUE(refused(check(&thrud_layer::q_heads, 7), "not a multiple of kv_heads 2"));
   EXPECT_TRUE(refused(check(&thrud_layer::kv_heads, 0), "kv_heads is 0"));
   EXPECT_TRUE(refused(check(&thrud_layer::page_size, 24), "page_size 24"));
@@ -88,9 +87,9 @@ TEST(Interface, StructsKeepTheirSizes) {
   EXPECT_EQ(sizeof(thrud_context), 64);
   EXPECT_EQ(sizeof(thrud_layer), 32);
   EXPECT_EQ(sizeof(thrud_tensor), 48);
-  EXPECT_EQ(sizeof(thrud_cache), 136);
-  EXPECT_EQ(sizeof(thrud_attention_args), 152);
-  EXPECT_EQ(sizeof(thrud_attention_shape), 40);
+  EXPECT_EQ(sizeof(thrud_cache), 144);
+  EXPECT_EQ(sizeof(thrud_attention_args), 184);
+  EXPECT_EQ(sizeof(thrud_attention_shape), 48);
   EXPECT_EQ(sizeof(thrud_merge_args), 56);
   EXPECT_EQ(sizeof(thrud_calibration_sums), 40);
 }
@@ -164,9 +163,16 @@ TEST(Interface, ShapesPastTheLimitsAreRefused) {
     return thrud_attention_workspace_size(&context, &shape, &bytes);
   };
   EXPECT_TRUE(refused(size_of(7, 128, 1, 1), "q_heads 7 is not a multiple of kv_heads 2"));
-  EXPECT_TRUE(refused(size_of(8, 512, 1, 1), "head_dim 512"));
+  EXPECT_TRUE(refused(size_of(8, 576, 1, 1), "head_dim 576"));
   EXPECT_TRUE(refused(size_of(8, 128, -1, 1), "max_requests is -1"));
   EXPECT_TRUE(refused(size_of(8, 128, 1, 1 << 27), "max_tokens is 134217728"));
+
+  // Its low 32 bits alone would be a head dim.
+  thrud_attention_shape shape = {sizeof shape, 0, 8, 2, 128, 1, 1};
+  shape.v_head_dim = (int64_t{1} << 32) + 64;
+  int64_t bytes = 0;
+  EXPECT_TRUE(
+      refused(thrud_attention_workspace_size(&context, &shape, &bytes), "v_head_dim 4294967360"));
 }
 
 TEST(Interface, MergeRefusesUnequalShapes) {
@@ -197,6 +203,9 @@ TEST(Interface, CalibrationRefusesPoorSamples) {
   EXPECT_TRUE(refused(thrud_calibration_fit(&sums, fitted, fitted), "at least 2 tokens"));
   check(thrud_calibration_add(&context, &sums, one.get(), nan.get()));
   EXPECT_TRUE(refused(thrud_calibration_fit(&sums, fitted, fitted), "NaN or infinity"));
+  EXPECT_TRUE(refused(thrud_calibration_fit_values(&sums, fitted), "v must be finite"));
+  sums.key_count = 0;
+  EXPECT_TRUE(refused(thrud_calibration_fit_values(&sums, fitted), "at least 1 token of v"));
   sums.key_count = -1;
   EXPECT_TRUE(refused(thrud_calibration_fit(&sums, fitted, fitted), "negative count"));
 }
@@ -216,11 +225,40 @@ TEST(Interface, ReferenceAndPlainReadCheckTheirArguments) {
   EXPECT_TRUE(refused(thrud_plain_read(&scene.context, nullptr, 16), "data is null"));
 }
 
-THRUD_TEST_SUITE(KernelNames, every_target());
+THRUD_TEST_SUITE(FirstReleaseStructs, every_target());
+
+// Past its own size, an older program's struct is followed by bytes that mean nothing.
+template <class Struct>
+void shrink(Struct& given, uint32_t size) {
+  std::memset(reinterpret_cast<uint8_t*>(&given) + size, 0xA5, sizeof given - size);
+  given.struct_size = size;
+}
+
+TEST_P(FirstReleaseStructs, HaveTheNewerFieldsReadAsZero) {
+  Case call = with_requests({{90, 3, false}, {20, 1}});
+  call.cache.draw_scales(1);
+  call.window = 40;
+  call.appends = true;
+  Scene scene(device(), call);
+  const Result expected = scene.run();
+  shrink(*scene.cache.get(), 136);
+  shrink(scene.args, 152);
+  EXPECT_TRUE(same_bits(scene.run(), expected));
+
+  thrud_attention_shape shape = scene.shape();
+  shrink(shape, 40);
+  int64_t bytes = 0;
+  check(thrud_attention_workspace_size(&scene.context, &shape, &bytes));
+  EXPECT_EQ(bytes, scene.context.workspace_bytes);
+}
+
+THRUD_TEST_SUITE(KernelNames, and_general_heads(every_target()));
 
 TEST_P(KernelNames, GiveTheFormatAndFitTheirBuffer) {
   const thrud_context context = device().context();
-  const thrud_attention_shape shape = {sizeof shape, format(), 24, 4, 256, 8, 8};
+  const CacheSpec cache = GetParam().cache();
+  thrud_attention_shape shape = {sizeof shape, format(), 24, 4, cache.head_dim, 8, 8};
+  shape.v_head_dim = cache.v_head_dim;
   char name[128];
   const thrud_status status = thrud_attention_kernel_name(&context, &shape, name, sizeof name);
   ASSERT_EQ(status, THRUD_OK) << thrud_last_error();

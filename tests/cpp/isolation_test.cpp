@@ -7,7 +7,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Isolation, every_target());
+THRUD_TEST_SUITE(Isolation, and_general_heads(every_target()));
 
 // On one multiprocessor these reach a narrow tile, a wide one and the long-chunk kernel.
 constexpr int kStepSizes[] = {1, 5, 20};
@@ -33,6 +33,46 @@ TEST_P(Isolation, BytesBeforeTheWindow) {
     EXPECT_TRUE(matches_reference(scene));
     call.cache.fill = 0;
     EXPECT_TRUE(same_bits(Scene(scene.device, call).run(), scene.result())) << call;
+  }
+}
+
+TEST_P(Isolation, BytesBeforeTheChunkAndTheSpan) {
+  for (const int tokens : kStepSizes) {
+    Case call = with_requests({{200, tokens}, {333, tokens, false}});
+    call.attention_chunk = 75;
+    call.requests[1].spans = {{281, 330}};
+    call.alibi_slopes.assign(call.q_heads, 0.01F);
+    Scene scene(device().with_workers(1), call);
+    EXPECT_TRUE(matches_reference(scene));
+    call.cache.fill = 0;
+    EXPECT_TRUE(same_bits(Scene(scene.device, call).run(), scene.result())) << call;
+  }
+}
+
+TEST_P(Isolation, HugeTokenLeavesOtherChunksAndSpans) {
+  const float huge = format() == THRUD_FORMAT_FP16 ? 1e4F : 1e15F;
+  for (const int tokens : {2, 4, 20}) {
+    // The last position is hidden from the step's first half in the first two calls. In the
+    // third, only that half has a span that shows position 10.
+    const int middle = 100 - tokens / 2;
+    std::vector<Case> calls(3, with_requests({{100, tokens}}));
+    calls[0].requests[0].causal = false;
+    calls[0].attention_chunk = middle;
+    calls[1].requests[0].spans = {{70, middle}, {middle, 100}};
+    calls[2].requests[0].spans = {{10, middle}};
+    calls[2].window = 30;
+    for (Case& call : calls) {
+      const Result plain = Scene(device().with_workers(1), call).run();
+      const int position = call.window == 0 ? 99 : 10;
+      call.k = call.v = [=](const Element& at) {
+        return at.position == position ? huge * at.noise : at.noise;
+      };
+      const Result result = Scene(device().with_workers(1), call).run();
+      const int first = position == 99 ? 0 : tokens / 2;
+      EXPECT_TRUE(same_bits(tokens_of(call, result, first, tokens / 2),
+                            tokens_of(call, plain, first, tokens / 2)))
+          << call;
+    }
   }
 }
 
@@ -109,20 +149,25 @@ void expect_contained(Scene& scene, const Result& expected, const std::string& n
   }
 }
 
-THRUD_TEST_SUITE(BadIndices, every_target());
+THRUD_TEST_SUITE(BadIndices, and_general_heads(every_target()));
 
-Case around(thrud_format format, int tokens) {
+Case around(const Target& target, int tokens) {
   Case call;
-  call.cache.format = format;
+  call.cache = target.cache();
   call.requests = {{90, 1}, {500, tokens}, {40, 2}};
   call.appends = true;
   call.counters = tokens == 1;
+  if (target.head) call.cache.draw_value_gain(tokens);
+  if (target.head && tokens == 5) {
+    call.requests[1].spans = {{400, 498}};
+    call.alibi_slopes.assign(call.q_heads, 0.01F);
+  }
   return call;
 }
 
 TEST_P(BadIndices, PageOutsideTheCache) {
   for (const int tokens : kStepSizes) {
-    const Case call = around(format(), tokens);
+    const Case call = around(GetParam(), tokens);
     const Result expected = run(call);
     Scene scene(device().with_workers(1), call);
     int place = 0;
@@ -139,7 +184,7 @@ TEST_P(BadIndices, PageOutsideTheCache) {
 
 TEST_P(BadIndices, LengthPastThePageTable) {
   for (const int tokens : kStepSizes) {
-    const Case call = around(format(), tokens);
+    const Case call = around(GetParam(), tokens);
     const Result expected = run(call);
     Scene scene(device().with_workers(1), call);
     for (const int length : {513, INT_MAX, -1, INT_MIN}) {
@@ -150,7 +195,7 @@ TEST_P(BadIndices, LengthPastThePageTable) {
 }
 
 TEST_P(BadIndices, TreeOfMoreThan64Tokens) {
-  Case call = around(format(), 65);
+  Case call = around(GetParam(), 65);
   const Result expected = run(call);
   call.requests[0].tree = {1};
   call.requests[1].tree.assign(65, -1);
@@ -160,7 +205,7 @@ TEST_P(BadIndices, TreeOfMoreThan64Tokens) {
 }
 
 TEST_P(BadIndices, RowsOutsideQ) {
-  Scene scene(device(), around(format(), 5));
+  Scene scene(device(), around(GetParam(), 5));
   for (const std::vector<int32_t>& starts :
        {std::vector{0, 1, 6, 9}, {-4, 1, 6, 8}, {0, 6, 1, 8}, {INT_MAX, INT_MIN, 0, INT_MAX}}) {
     scene.q_starts.host() = starts;
@@ -174,17 +219,20 @@ TEST_P(BadIndices, RowsOutsideQ) {
 }
 
 TEST_P(BadIndices, SlotOutsideTheCache) {
-  Cache cache(device(), {.format = format(), .num_pages = 2});
-  Tensor rows(device(), cache.rows(2), noise_values(0));
-  ASSERT_EQ(cache.append(rows, rows, {3, -1}), THRUD_OK);
+  CacheSpec spec = GetParam().cache();
+  spec.num_pages = 2;
+  Cache cache(device(), spec);
+  Tensor k(device(), cache.rows(2), noise_values(0));
+  Tensor v(device(), cache.value_rows(2), noise_values(1));
+  ASSERT_EQ(cache.append(k, v, {3, -1}), THRUD_OK);
   const std::vector<uint8_t> before = cache.memory.bytes();
   for (const int64_t slot : {int64_t{-2}, int64_t{32}, int64_t{1} << 36, INT64_MAX, INT64_MIN}) {
     if (device().is_gpu()) {
-      EXPECT_EQ(cache.append(rows, rows, {3, slot}), THRUD_OK);
+      EXPECT_EQ(cache.append(k, v, {3, slot}), THRUD_OK);
       const KeysAndValues read = cache.read({slot});
       EXPECT_TRUE(all_nan(read.k) && all_nan(read.v));
     } else {
-      EXPECT_EQ(cache.append(rows, rows, {4, slot}), THRUD_INVALID_ARGUMENT);
+      EXPECT_EQ(cache.append(k, v, {4, slot}), THRUD_INVALID_ARGUMENT);
       EXPECT_PRED_FORMAT2(testing::IsSubstring, "slots[1] is " + std::to_string(slot),
                           thrud_last_error());
       EXPECT_THROW((void)cache.read({slot}), std::runtime_error);

@@ -25,32 +25,6 @@ TEST_P(Sanitize, RowTilesAtDim64) { check_row_tiles(GetParam(), 64); }
 TEST_P(Sanitize, RowTilesAtDim128) { check_row_tiles(GetParam(), 128); }
 TEST_P(Sanitize, RowTilesAtDim256) { check_row_tiles(GetParam(), 256); }
 
-// The steps fill tiles of 8, 16 and 32 rows, the last one twice. An empty span sends
-// even the lean shapes to the general kernels.
-void check_general_tiles(const Target& target, Head head) {
-  if (!serves(target.device, target.format, head)) return;
-  bool odd = head.key_dim % 128 == 0;
-  for (const int tokens : {1, 4, 15}) {
-    Case call;
-    call.cache = {.format = target.format, .layout = Layout::kTokenMajor, .row_gap = 16};
-    call.cache.set_head(head);
-    call.q_heads = 4;
-    call.requests = {{target.device.is_gpu() ? 1100 : 150, tokens}, {70, tokens}};
-    call.span_slots = 1;
-    call.head_gap = 8;
-    call.counters = call.appends = odd = !odd;
-    EXPECT_TRUE(matches_reference(target.device.with_workers(2), call));
-  }
-}
-
-TEST_P(Sanitize, GeneralTilesAtStoredShapes) {
-  for (const Head head : kStoredHeads) check_general_tiles(GetParam(), head);
-}
-
-TEST_P(Sanitize, GeneralTilesAtFilledShapes) {
-  for (const Head head : kFilledHeads) check_general_tiles(GetParam(), head);
-}
-
 TEST_P(Sanitize, ChunkBesideDecodes) {
   for (const int head_dim : {64, 128, 256}) {
     Case call = with_requests({{130, 1}, {620, 45}, {0, 0}, {40, 5}});

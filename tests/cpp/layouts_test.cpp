@@ -7,7 +7,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Layouts, every_target());
+THRUD_TEST_SUITE(Layouts, and_general_heads(every_target()));
 
 TEST_P(Layouts, OffsetsPast32Bits) {
   Case call = with_requests({{16}, {16}, {16}});
@@ -58,7 +58,7 @@ TEST_P(Layouts, OneTokenMayHaveAnOddStride) {
 TEST_P(Layouts, PageSizes) {
   for (const int page_size : {16, 48, 480, 1056}) {
     Case call = with_requests({{2 * page_size + 65, 2}});
-    call.cache.head_dim = 256;
+    call.cache.set_head(heads().back());
     call.cache.page_size = page_size;
     call.cache.page_gap = 272;
     for (int page = 2 + 64 / page_size; page >= 0; --page) call.pages.push_back(page);
@@ -73,6 +73,7 @@ TEST_P(Layouts, EveryCacheLayoutGivesTheSameBits) {
   for (const Layout layout : {Layout::kTokenMajor, Layout::kHeadMajor, Layout::kInterleaved}) {
     call.cache.layout = layout;
     call.cache.page_size += 16;
+    call.cache.row_gap += 16;
     EXPECT_TRUE(same_bits(run(call), own)) << call;
   }
 }
@@ -86,7 +87,9 @@ TEST_P(Layouts, LseIsOptional) {
   EXPECT_TRUE(all_nan(without.lse));
 }
 
-TEST_P(Layouts, AppendingInTheCallStoresTheSameBytes) {
+THRUD_TEST_SUITE(AppendingInTheCall, every_target());
+
+TEST_P(AppendingInTheCall, StoresTheSameBytes) {
   Random random(format());
   for (int draw = 0; draw < draws(8); ++draw) {
     Case call = draw_case(random, device(), format(), draw_step(random), variety_of(draw));
@@ -99,14 +102,15 @@ TEST_P(Layouts, AppendingInTheCallStoresTheSameBytes) {
   }
 }
 
-THRUD_TEST_SUITE(AcrossDevices, gpu_targets());
+THRUD_TEST_SUITE(AcrossDevices, and_general_heads(gpu_targets()));
 
 TEST_P(AcrossDevices, EachAttendsOverTheOthersPages) {
-  for (const int head_dim : {64, 128, 256}) {
+  for (const Head head : heads()) {
     Case call = with_requests({{300, 2}, {37, 9}});
-    call.cache.head_dim = head_dim;
+    call.cache.set_head(head);
     call.cache.kv_heads = 2;
-    call.cache.draw_scales(head_dim);
+    call.cache.draw_scales(head.key_dim);
+    if (GetParam().head) call.cache.draw_value_gain(head.key_dim);
     Scene gpu(device(), call);
     Scene cpu({}, call);
     const Result over_gpu_pages = gpu.reference();

@@ -7,11 +7,11 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Masks, every_target());
+THRUD_TEST_SUITE(Masks, and_general_heads(every_target()));
 
-Case showing_positions(thrud_format format, const Request& request, int window = 0) {
+Case showing_positions(const Target& target, const Request& request, int window = 0) {
   Case call;
-  call.cache.format = format;
+  call.cache = target.cache();
   call.requests = {request};
   call.q = constant(0);
   call.v = position_of;
@@ -20,34 +20,34 @@ Case showing_positions(thrud_format format, const Request& request, int window =
 }
 
 TEST_P(Masks, CausalRowsSeeUpToThemselves) {
-  EXPECT_TRUE(tokens_equal(run(showing_positions(format(), {5, 4})), {0.5, 1, 1.5, 2}));
+  EXPECT_TRUE(tokens_equal(run(showing_positions(GetParam(), {5, 4})), {0.5, 1, 1.5, 2}));
 }
 
 TEST_P(Masks, NonCausalRowsSeeEverything) {
-  EXPECT_TRUE(tokens_equal(run(showing_positions(format(), {5, 4, false})), {2, 2, 2, 2}));
+  EXPECT_TRUE(tokens_equal(run(showing_positions(GetParam(), {5, 4, false})), {2, 2, 2, 2}));
 }
 
 TEST_P(Masks, EachRequestHasItsOwnFlag) {
-  Case call = showing_positions(format(), {});
+  Case call = showing_positions(GetParam(), {});
   call.requests = {{5, 2, false}, {5, 2, true}};
   EXPECT_TRUE(tokens_equal(run(call), {2, 2, 1.5, 2}));
 }
 
 TEST_P(Masks, TreeNodesSeeTheirAncestors) {
   for (const bool causal : {true, false}) {
-    const Case call = showing_positions(format(), {5, 4, causal, tree_of({-1, 0, 0, 1})});
+    const Case call = showing_positions(GetParam(), {5, 4, causal, tree_of({-1, 0, 0, 1})});
     EXPECT_TRUE(tokens_equal(run(call), {0.5, 1, 4.0 / 3, 1.75}));
   }
 }
 
 TEST_P(Masks, TreeNodesSitAtTheirDepthInAWindow) {
   // The step is positions 4 to 7. Its rows see {3, 4}, {4, 5}, {4, 6} and {5, 7}.
-  const Case call = showing_positions(format(), {8, 4, true, tree_of({-1, 0, 0, 1})}, 2);
+  const Case call = showing_positions(GetParam(), {8, 4, true, tree_of({-1, 0, 0, 1})}, 2);
   EXPECT_TRUE(tokens_equal(run(call), {3.5, 4.5, 5, 6}));
 }
 
 TEST_P(Masks, TreeBitsPastTheStepMeanNothing) {
-  Case call = showing_positions(format(), {8, 4, true, tree_of({-1, 0, 0, 1})}, 2);
+  Case call = showing_positions(GetParam(), {8, 4, true, tree_of({-1, 0, 0, 1})}, 2);
   for (int64_t& mask : call.requests[0].tree) mask |= ~int64_t{15};
   EXPECT_TRUE(tokens_equal(run(call), {3.5, 4.5, 5, 6}));
 }
@@ -69,13 +69,13 @@ TEST_P(Masks, AnyBitsMakeAMask) {
 }
 
 TEST_P(Masks, WindowCountsTheRowItself) {
-  EXPECT_TRUE(tokens_equal(run(showing_positions(format(), {6, 1}, 4)), {3.5}));
-  EXPECT_TRUE(tokens_equal(run(showing_positions(format(), {6, 1}, 1)), {5}));
-  EXPECT_TRUE(tokens_equal(run(showing_positions(format(), {6, 1}, INT32_MAX)), {2.5}));
+  EXPECT_TRUE(tokens_equal(run(showing_positions(GetParam(), {6, 1}, 4)), {3.5}));
+  EXPECT_TRUE(tokens_equal(run(showing_positions(GetParam(), {6, 1}, 1)), {5}));
+  EXPECT_TRUE(tokens_equal(run(showing_positions(GetParam(), {6, 1}, INT32_MAX)), {2.5}));
 }
 
 TEST_P(Masks, NonCausalWindowReachesBothWays) {
-  const Case call = showing_positions(format(), {6, 4, false}, 2);
+  const Case call = showing_positions(GetParam(), {6, 4, false}, 2);
   EXPECT_TRUE(tokens_equal(run(call), {2, 3, 4, 4.5}));
 }
 
@@ -94,7 +94,7 @@ TEST_P(Masks, WindowEdgesOnAndBesidePagesAndTiles) {
 
 TEST_P(Masks, CausalRowsAndTreeNodesBeforeTheStartSeeNothing) {
   for (const Request& request : {Request{2, 4}, Request{2, 4, false, {15, 15, 15, 15}}}) {
-    Case call = showing_positions(format(), request);
+    Case call = showing_positions(GetParam(), request);
     call.v = constant(1);
     const Result result = run(call);
     EXPECT_TRUE(tokens_equal(result, {0, 0, 1, 1}));
@@ -105,7 +105,7 @@ TEST_P(Masks, CausalRowsAndTreeNodesBeforeTheStartSeeNothing) {
 // As when many rows attend to a short shared prefix. The longest step is a prefill chunk.
 TEST_P(Masks, NonCausalRowsMayOutnumberTheKeys) {
   for (const auto& [length, tokens] : {std::pair{2, 4}, {16, 40}, {150, 700}}) {
-    Case call = showing_positions(format(), {length, tokens, false});
+    Case call = showing_positions(GetParam(), {length, tokens, false});
     call.v = constant(1);
     EXPECT_TRUE(tokens_equal(run(call), {1})) << call;
     for (const int window : {0, 3, 200}) {
@@ -118,7 +118,7 @@ TEST_P(Masks, NonCausalRowsMayOutnumberTheKeys) {
 
 TEST_P(Masks, AWindowReachesForwardFromBeforeTheStart) {
   // The rows are at positions -3 to 2, and see nothing, {0}, {0, 1} and then {0, 1, 2}.
-  Case call = showing_positions(format(), {3, 6, false}, 3);
+  Case call = showing_positions(GetParam(), {3, 6, false}, 3);
   call.v = [](const Element& at) { return position_of(at) + 1; };
   EXPECT_TRUE(tokens_equal(run(call), {0, 1, 1.5, 2, 2, 2}));
 }

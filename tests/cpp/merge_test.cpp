@@ -5,7 +5,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Merge, every_target());
+THRUD_TEST_SUITE(Merge, and_general_heads(every_target()));
 
 // Leaves the result in a's outputs.
 Result merge_into(Scene& a, Scene& b) {
@@ -18,9 +18,9 @@ Result merge_into(Scene& a, Scene& b) {
   return a.result();
 }
 
-Case with_constant_values(thrud_format format, int length, float value) {
+Case with_constant_values(const Target& target, int length, float value) {
   Case call;
-  call.cache.format = format;
+  call.cache = target.cache();
   call.requests = {{length}};
   call.q = constant(0);
   call.v = constant(value);
@@ -28,8 +28,8 @@ Case with_constant_values(thrud_format format, int length, float value) {
 }
 
 TEST_P(Merge, WeighsEachPartByItsDenominator) {
-  Scene two(device(), with_constant_values(format(), 2, 0));
-  Scene eight(device(), with_constant_values(format(), 8, 1));
+  Scene two(device(), with_constant_values(GetParam(), 2, 0));
+  Scene eight(device(), with_constant_values(GetParam(), 8, 1));
   check(two.launch());
   EXPECT_NEAR(eight.run().lse[0], 2.0794, 1e-3);
   const Result merged = merge_into(two, eight);
@@ -38,10 +38,11 @@ TEST_P(Merge, WeighsEachPartByItsDenominator) {
 }
 
 TEST_P(Merge, HalvesOfAContextGiveTheWhole) {
-  for (const int head_dim : {64, 128, 256}) {
+  for (const Head head : heads()) {
     Case call = with_requests({{160, 3, false}, {160, 2, false}});
-    call.cache.head_dim = head_dim;
-    call.cache.draw_scales(head_dim);
+    call.cache.set_head(head);
+    call.cache.draw_scales(head.key_dim);
+    if (GetParam().head) call.cache.draw_value_gain(head.key_dim);
     call.head_gap = 2;
     call.out_dtype = THRUD_DTYPE_FP32;
     Scene second(device(), call);
@@ -61,7 +62,7 @@ TEST_P(Merge, HalvesOfAContextGiveTheWhole) {
 }
 
 TEST_P(Merge, APartThatSawNothingCountsForNothing) {
-  Scene empty(device(), with_constant_values(format(), 0, 1));
+  Scene empty(device(), with_constant_values(GetParam(), 0, 1));
   Scene also_empty(device(), empty.call);
   check(empty.launch());
   check(also_empty.launch());
@@ -76,8 +77,8 @@ TEST_P(Merge, APartThatSawNothingCountsForNothing) {
 }
 
 TEST_P(Merge, DenominatorsFarApart) {
-  Scene a(device(), with_constant_values(format(), 1, 1));
-  Scene b(device(), with_constant_values(format(), 1, 2));
+  Scene a(device(), with_constant_values(GetParam(), 1, 1));
+  Scene b(device(), with_constant_values(GetParam(), 1, 2));
   check(a.launch());
   check(b.launch());
   a.lse.memory().write(std::vector<float>(8, -40'000).data());

@@ -1,4 +1,5 @@
 // Inputs at which softmax arithmetic tends to lose its accuracy.
+#include <algorithm>
 #include <cmath>
 
 #include "support/fixture.h"
@@ -7,7 +8,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Numerics, every_target());
+THRUD_TEST_SUITE(Numerics, and_general_heads(every_target()));
 
 // On one multiprocessor these reach a narrow tile, a wide one and the long-chunk kernel.
 constexpr int kStepSizes[] = {1, 6, 20};
@@ -37,11 +38,39 @@ TEST_P(Numerics, LongSumsStayAccurate) {
 }
 
 TEST_P(Numerics, LongContextMatchesTheReference) {
-  Case call = with_requests({{33'000, 1}});
-  call.cache.head_dim = 64;
+  Case call = with_requests({{GetParam().head && !device().is_gpu() ? 5'000 : 33'000, 1}});
+  call.cache.set_head(heads().front());
   call.q_heads = 4;
   call.counters = true;
   EXPECT_TRUE(matches_reference(device(), call));
+}
+
+// A bias worked out as slope x position, less the row's own, would lose the near tokens' bits.
+TEST_P(Numerics, AlibiFarIntoAContext) {
+  constexpr int kPages = 20;
+  constexpr int kSkippedPages = 200'000;
+  for (const int tokens : kStepSizes) {
+    Case call = with_requests({{16 * kPages, tokens}});
+    call.max_length = 16 * (kSkippedPages + kPages);
+    call.window = 200;
+    call.alibi_slopes = {0, 0.003, 0.03, 0.1, 0.3, 0.7, 3, 100};
+    Scene scene(device().with_workers(1), call);
+    const Result near_the_start = scene.reference();
+    std::vector<int32_t>& table = scene.page_table.host();
+    std::rotate(table.begin(), table.begin() + kPages, table.end());
+    scene.page_table.push();
+    scene.seq_lens.set(0, call.max_length);
+    EXPECT_TRUE(is_close(scene, scene.run(), near_the_start));
+  }
+}
+
+// Each tile's largest logit is far above the last one's, or for a negative slope far below.
+TEST_P(Numerics, SteepAlibi) {
+  for (const int tokens : kStepSizes) {
+    Case call = with_requests({{500, tokens}, {130, tokens, false}});
+    call.alibi_slopes = {0.05, 0.12, 0.3, 0.84, 5, 1000, -0.05, -1};
+    EXPECT_TRUE(matches_reference(device().with_workers(tokens == 1 ? 0 : 1), call));
+  }
 }
 
 TEST_P(Numerics, VeryNegativeLogits) {
@@ -53,7 +82,7 @@ TEST_P(Numerics, VeryNegativeLogits) {
   EXPECT_TRUE(matches_reference(scene));
   EXPECT_TRUE(tokens_equal(scene.result(), {1}));
   if (!call.cache.packed()) {
-    EXPECT_NEAR(scene.result().lse[0], -46'340.26, 0.05);
+    EXPECT_NEAR(scene.result().lse[0], -4096 * std::sqrt(call.cache.head_dim) + std::log(2), 0.05);
   }
 }
 
@@ -195,6 +224,33 @@ TEST_P(Numerics, ValueRange) {
   const std::vector<double> saturated = {448, 0, 0};
   const std::vector<double> kept(std::begin(kValues), std::end(kValues));
   EXPECT_TRUE(tokens_equal(run(call), format() == THRUD_FORMAT_FP8 ? saturated : kept));
+}
+
+THRUD_TEST_SUITE(ValueGains, and_general_heads(packed_targets()));
+
+// Divided by its gain, each channel gives the same codes, so the output differs by the gain alone.
+TEST_P(ValueGains, PowersOfTwoMoveOnlyTheExponents) {
+  static constexpr auto kGain = [](int head, int channel) {
+    return std::ldexp(1.0F, (head + channel) % 29 - 14);
+  };
+  for (const int tokens : kStepSizes) {
+    Case call = with_requests({{200, tokens}, {0, 1}});
+    call.cache.kv_heads = 2;
+    call.appends = true;
+    call.out_dtype = tokens == 1 ? THRUD_DTYPE_BF16 : THRUD_DTYPE_FP32;
+    Scene plain(device().with_workers(1), call);
+    Result expected = plain.run();
+
+    const int dim = call.cache.value_dim();
+    for (int i = 0; i < 2 * dim; ++i) call.cache.value_gain.push_back(kGain(i / dim, i % dim));
+    call.v = [](const Element& at) { return at.noise * kGain(at.head, at.channel); };
+    for (int i = 0; i < std::ssize(expected.out); ++i) {
+      expected.out[i] *= kGain(i / dim % call.q_heads / 4, i % dim);
+    }
+    Scene gained(plain.device, call);
+    EXPECT_TRUE(same_bits(gained.run(), expected)) << call;
+    EXPECT_TRUE(gained.cache.memory.bytes() == plain.cache.memory.bytes()) << call;
+  }
 }
 
 THRUD_TEST_SUITE(Fp8Scales, targets_for(THRUD_FORMAT_FP8));

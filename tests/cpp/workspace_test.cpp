@@ -4,7 +4,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Workspace, every_target());
+THRUD_TEST_SUITE(Workspace, and_general_heads(every_target()));
 
 int64_t size_for(const Device& device, const thrud_attention_shape& shape) {
   const thrud_context context = device.context();
@@ -18,7 +18,7 @@ TEST_P(Workspace, ExactSizeServesAndOneByteLessIsRefused) {
   narrow.cache.kv_heads = 8;
   Case wide = with_requests({{200, 16}});
   wide.cache.kv_heads = 4;
-  wide.cache.head_dim = 256;
+  wide.cache.set_head(heads().back());
   for (Case call : {narrow, wide}) {
     call.q_heads = 64;
     call.appends = true;
@@ -36,9 +36,11 @@ TEST_P(Workspace, ExactSizeServesAndOneByteLessIsRefused) {
 }
 
 TEST_P(Workspace, SizeForTheMaximaServesEverySmallerCall) {
+  const CacheSpec cache = GetParam().cache();
   for (const int invariant : {0, 1}) {
     for (const auto& [q_heads, kv_heads] : {std::pair{1, 1}, {24, 4}, {64, 1}, {32, 32}}) {
-      thrud_attention_shape shape = {sizeof shape, format(), q_heads, kv_heads, 128};
+      thrud_attention_shape shape = {sizeof shape, format(), q_heads, kv_heads, cache.head_dim};
+      shape.v_head_dim = cache.v_head_dim;
       shape.batch_invariant = invariant;
       const auto size = [&](int requests, int tokens) {
         shape.max_requests = requests;
@@ -57,7 +59,10 @@ TEST_P(Workspace, SizeForTheMaximaServesEverySmallerCall) {
 }
 
 TEST_P(Workspace, AtMost64MiBForAFullBatch) {
-  const thrud_attention_shape shape = {sizeof shape, format(), 24, 4, 256, 256, int64_t{256} * 8};
+  const Head head = heads().back();
+  thrud_attention_shape shape = {sizeof shape, format(),        24, 4, head.key_dim,
+                                 256,          int64_t{256} * 8};
+  shape.v_head_dim = head.value_dim;
   EXPECT_LE(size_for(device().with_workers(device().is_gpu() ? 0 : 64), shape), 64 << 20);
 }
 

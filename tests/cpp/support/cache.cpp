@@ -117,6 +117,13 @@ thrud_status Cache::append(Tensor& k, Tensor& v, const std::vector<int64_t>& slo
   return status;
 }
 
+KeysAndValues Cache::append(const TensorValues& values, const std::vector<int64_t>& slots) {
+  Tensor k(device_, rows(static_cast<int>(slots.size())), values);
+  Tensor v(device_, value_rows(static_cast<int>(slots.size())), values);
+  check(append(k, v, slots));
+  return {k.values(), v.values()};
+}
+
 KeysAndValues Cache::read(const std::vector<int64_t>& slots, thrud_dtype dtype) {
   TensorSpec spec = rows(static_cast<int>(slots.size()));
   spec.dtype = dtype;

@@ -70,6 +70,10 @@ class Cache {
   [[nodiscard]] TensorSpec rows(int tokens) const;  // Of keys.
   [[nodiscard]] TensorSpec value_rows(int tokens) const;
   [[nodiscard]] thrud_status append(Tensor& k, Tensor& v, const std::vector<int64_t>& slots);
+
+  // Appends `values` as both k and v, and returns them as the cache was given them.
+  KeysAndValues append(const TensorValues& values, const std::vector<int64_t>& slots);
+
   [[nodiscard]] KeysAndValues read(const std::vector<int64_t>& slots,
                                    thrud_dtype dtype = THRUD_DTYPE_FP32);
 

@@ -1,6 +1,7 @@
 #include "support/fixture.h"
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <cstdlib>
 #include <numeric>
@@ -32,9 +33,16 @@ std::vector<Target> targets_where(const std::function<bool(const Target&)>& want
 
 }  // namespace
 
+CacheSpec Target::cache() const {
+  CacheSpec spec{.format = format};
+  if (head) spec.set_head(*head);
+  return spec;
+}
+
 std::ostream& operator<<(std::ostream& stream, const Target& target) {
-  return stream << (target.device.is_gpu() ? "cuda" : target.device.platform) << '_'
-                << thrud_format_name(target.format);
+  stream << (target.device.is_gpu() ? "cuda" : target.device.platform) << '_'
+         << thrud_format_name(target.format);
+  return target.head ? stream << '_' << *target.head : stream;
 }
 
 std::vector<Target> every_target() {
@@ -53,25 +61,46 @@ std::vector<Target> targets_for(thrud_format format) {
   return targets_where([format](const Target& target) { return target.format == format; });
 }
 
+std::vector<Target> and_general_heads(const std::vector<Target>& targets) {
+  std::vector<Target> all = targets;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    for (size_t turn = 0; turn < std::size(kGeneralHeads); ++turn) {
+      if (!targets[i].device.is_gpu() && turn != i % std::size(kGeneralHeads)) continue;
+      all.push_back({targets[i].device, targets[i].format, kGeneralHeads[turn]});
+    }
+  }
+  return all;
+}
+
+std::vector<Target> at_every_head(const std::vector<Target>& targets) {
+  std::vector<Target> all;
+  for (const Target& target : targets) {
+    for (const Head head : kStoredHeads) all.push_back({target.device, target.format, head});
+    for (const Head head : kFilledHeads) all.push_back({target.device, target.format, head});
+  }
+  return all;
+}
+
 void TargetTest::SetUp() {
   if (device().is_gpu() && !gpu::present()) GTEST_SKIP();
   const thrud_context context = device().context();
   const thrud_status status = thrud_check_context(&context);
   if (!device().is_gpu() && status == THRUD_UNSUPPORTED) GTEST_SKIP() << thrud_last_error();
   ASSERT_EQ(status, THRUD_OK) << thrud_last_error();
+  const std::optional<Head> head = GetParam().head;
+  if (head && !serves(device(), format(), *head)) GTEST_SKIP() << thrud_last_error();
 }
 
 Case TargetTest::with_requests(std::vector<Request> requests) {
   Case call;
-  call.cache.format = format();
+  call.cache = GetParam().cache();
   call.requests = std::move(requests);
   return call;
 }
 
-std::vector<Head> TargetTest::served(std::span<const Head> heads) {
-  std::vector<Head> kept(heads.begin(), heads.end());
-  std::erase_if(kept, [](Head head) { return !serves(device(), format(), head); });
-  return kept;
+std::vector<Head> TargetTest::heads() {
+  if (const std::optional<Head> own = GetParam().head) return {*own};
+  return {{64, 64}, {128, 128}, {256, 256}};
 }
 
 testing::AssertionResult TargetTest::tokens_equal(const Result& result,
@@ -83,11 +112,18 @@ testing::AssertionResult TargetTest::tokens_equal(const Result& result,
     const auto row = std::span(result.out).subspan(first, dim);
     const double expected = values.at(first / each);
     const double mean = std::accumulate(row.begin(), row.end(), 0.0) / static_cast<double>(dim);
+
+    // In a filled row, many rotated channels of a constant are exactly 0, which no 4-bit code is.
+    // Their errors add up in one channel, so such a row is checked as a whole.
+    const bool near_as_whole =
+        four_bit && GetParam().head &&
+        relative_error({row.begin(), row.end()}, std::vector(dim, expected)) <= 0.2;
     const auto is_near = [&](double x, double tolerance) {
       return std::abs(x - expected) <= tolerance * std::abs(expected);
     };
     for (size_t c = 0; c < dim; ++c) {
-      if (is_near(mean, 0.01) && is_near(row[c], four_bit ? 0.4 : 0.01)) continue;
+      if (is_near(mean, 0.01) && (near_as_whole || is_near(row[c], four_bit ? 0.4 : 0.01)))
+        continue;
       return testing::AssertionFailure()
              << "token " << first / each << " element " << first % each + c << " is " << row[c]
              << " and its row's mean " << mean << ", not " << expected;
@@ -96,9 +132,15 @@ testing::AssertionResult TargetTest::tokens_equal(const Result& result,
   return testing::AssertionSuccess();
 }
 
+testing::AssertionResult refused(thrud_status status, const std::string& words) {
+  if (status == THRUD_OK) return testing::AssertionFailure() << "the call succeeded";
+  return testing::IsSubstring("words", "thrud_last_error()", words, thrud_last_error());
+}
+
 int draws(int count) {
   const char* percent = std::getenv("THRUD_TEST_PERCENT");
-  return percent == nullptr ? count : std::max(count * std::stoi(percent) / 100, 1);
+  if (percent == nullptr) return count;
+  return static_cast<int>(std::clamp<int64_t>(count * std::stoll(percent) / 100, 1, INT_MAX));
 }
 
 }  // namespace thrud_test

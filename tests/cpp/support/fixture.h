@@ -1,9 +1,8 @@
-// Fixtures that run a test on each device and format. Tests are named like Masks.Trees/cuda_fp6.
+// Fixtures that run a test on each device and format. Tests are named like Masks.Trees/cuda_fp6,
+// or Masks.Trees/cuda_fp6_d192x128 for a target with a head of its own.
 #pragma once
 
 #include <gtest/gtest.h>
-
-#include <span>
 
 #include "support/compare.h"
 #include "support/heads.h"
@@ -13,6 +12,10 @@ namespace thrud_test {
 struct Target {
   Device device;
   thrud_format format;
+  std::optional<Head> head;  // Default: d128.
+
+  // One page of 16 tokens, for one KV head.
+  [[nodiscard]] CacheSpec cache() const;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Target& target);
@@ -22,6 +25,12 @@ std::vector<Target> gpu_targets();
 std::vector<Target> packed_targets();
 std::vector<Target> targets_for(thrud_format format);
 
+// Adds kGeneralHeads: all on a GPU, and on the CPU one for each target, in turn.
+std::vector<Target> and_general_heads(const std::vector<Target>& targets);
+
+// Each target with each of kStoredHeads and kFilledHeads.
+std::vector<Target> at_every_head(const std::vector<Target>& targets);
+
 // Skips the test if this machine lacks the device.
 class TargetTest : public testing::TestWithParam<Target> {
  protected:
@@ -30,18 +39,21 @@ class TargetTest : public testing::TestWithParam<Target> {
   static const Device& device() { return GetParam().device; }
   static thrud_format format() { return GetParam().format; }
 
-  // Heads 8/1, d = 128 and shuffled pages of 16.
+  // Heads 8/1 and shuffled pages of 16.
   static Case with_requests(std::vector<Request> requests);
   static Result run(const Case& call) { return Scene(device(), call).run(); }
 
-  // Those of the heads that the device serves.
-  static std::vector<Head> served(std::span<const Head> heads);
+  // The target's own head, or else the three that CUDA's lean kernels serve.
+  static std::vector<Head> heads();
 
   // Whether every head and channel of token t's output is values[t], to within 1%. Four bits cannot
   // hold a constant row but do keep its mean, so there that is checked, and channels only roughly.
   static testing::AssertionResult tokens_equal(const Result& result,
                                                const std::vector<double>& values);
 };
+
+// Whether a call failed, with these words in its error.
+testing::AssertionResult refused(thrud_status status, const std::string& words);
 
 // `count` scaled by THRUD_TEST_PERCENT: how many random cases to draw.
 int draws(int count);

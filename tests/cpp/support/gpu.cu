@@ -40,6 +40,12 @@ __global__ void copy_late_kernel(int* to, const int* from, int64_t count) {
   for (int64_t i = threadIdx.x; i < count; i += blockDim.x) to[i] = from[i];
 }
 
+__global__ void differences_kernel(const int* a, const int* b, int64_t words, uint32_t* count) {
+  for (int64_t i = threadIdx.x; i < words; i += blockDim.x) {
+    if (a[i] != b[i]) atomicAdd(count, 1U);
+  }
+}
+
 __global__ void busy_kernel() { spin(int64_t{10'000} * (blockIdx.x % 8)); }
 
 cudaGraph_t record(const std::function<void()>& work) {
@@ -84,6 +90,12 @@ void copy(void* to, const void* from, int64_t bytes) {
 void copy_late(void* to, const void* from, int64_t bytes) {
   copy_late_kernel<<<1, 1024, 0, main_stream()>>>(static_cast<int*>(to),
                                                   static_cast<const int*>(from), bytes / 4);
+  check(cudaGetLastError());
+}
+
+void count_differences(const void* a, const void* b, int64_t bytes, uint32_t* count) {
+  differences_kernel<<<1, 1024, 0, main_stream()>>>(static_cast<const int*>(a),
+                                                    static_cast<const int*>(b), bytes / 4, count);
   check(cudaGetLastError());
 }
 

@@ -20,6 +20,10 @@ void copy(void* to, const void* from, int64_t bytes);
 // Copies whole 4-byte words in a kernel that lets the next one start, dawdles, and then writes.
 void copy_late(void* to, const void* from, int64_t bytes);
 
+// Adds the number of 4-byte words that differ to `count`. All are on the device, and it does not
+// wait.
+void count_differences(const void* a, const void* b, int64_t bytes, uint32_t* count);
+
 // Takes up some multiprocessors for a moment, from another stream.
 void disturb();
 

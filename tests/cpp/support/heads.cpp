@@ -6,12 +6,6 @@
 
 namespace thrud_test {
 
-std::vector<Head> every_head() {
-  std::vector<Head> heads(std::begin(kStoredHeads), std::end(kStoredHeads));
-  heads.insert(heads.end(), std::begin(kFilledHeads), std::end(kFilledHeads));
-  return heads;
-}
-
 bool serves(const Device& device, thrud_format format, Head head) {
   if (format > THRUD_FORMAT_FP16 || std::max(head.key_dim, head.value_dim) < 512) return true;
   const thrud_context context = device.context();
@@ -23,7 +17,8 @@ bool serves(const Device& device, thrud_format format, Head head) {
 }
 
 std::ostream& operator<<(std::ostream& stream, Head head) {
-  return stream << 'd' << head.key_dim << '/' << head.value_dim;
+  stream << 'd' << head.key_dim;
+  return head.value_dim == head.key_dim ? stream : stream << 'x' << head.value_dim;
 }
 
 }  // namespace thrud_test

@@ -16,15 +16,14 @@ inline constexpr Head kFilledHeads[] = {{32, 32},   {48, 48},   {80, 80},  {112,
                                         {160, 160}, {208, 208}, {144, 48}, {32, 176},
                                         {128, 64},  {512, 96},  {240, 512}};
 
-// Those two lists together.
-std::vector<Head> every_head();
-
-// For slower tests: a half group, unequal sides, a filled row and the widest.
-inline constexpr Head kUnusualHeads[] = {{96, 96}, {192, 128}, {48, 80}, {512, 512}};
+// One for each general CUDA instance, which serves it even without the rare masks.
+inline constexpr Head kGeneralHeads[] = {{48, 32},   {80, 96},   {112, 80}, {192, 128},
+                                         {160, 160}, {208, 256}, {512, 512}};
 
 // False only for a 16-bit head of 512 on a GPU that refuses it for want of shared memory.
 bool serves(const Device& device, thrud_format format, Head head);
 
+// "d96", or "d192x128", as a test's name may have it.
 std::ostream& operator<<(std::ostream& stream, Head head);
 
 }  // namespace thrud_test

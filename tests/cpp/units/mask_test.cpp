@@ -12,42 +12,55 @@ namespace thrud {
 namespace {
 
 // Value t is 1 in channel t alone, so the reference's output shows what each row sees.
-std::vector<double> seen_by_reference(const thrud_test::Request& request, int window) {
-  thrud_test::Case call;
+std::vector<double> seen_by_reference(thrud_test::Case call) {
   call.cache.head_dim = 64;
   call.q_heads = 1;
-  call.requests = {request};
-  call.window = window;
   call.q = thrud_test::constant(0);
   call.v = [](const thrud_test::Element& at) { return at.channel == at.position ? 1.0F : 0.0F; };
   return thrud_test::Scene({.workers = 1}, call).reference().out;
 }
 
-void check_mask(const thrud_test::Request& given, int window) {
+// For a call of one request.
+AttentionProblem problem_of(const thrud_test::Case& call) {
+  const thrud_test::Request& given = call.requests[0];
+  const auto or_else = [](int value, int fallback) { return value == 0 ? fallback : value; };
   AttentionProblem problem{};
   problem.seq_lens = &given.length;
   problem.tree_mask = given.tree.empty() ? nullptr : given.tree.data();
   problem.max_length = 64;
   problem.requests = 1;
   problem.q.tokens = problem.tokens_each = given.tokens;
-  problem.window = window == 0 ? kMaxLength : window;
+  problem.window = or_else(call.window, kMaxLength);
   problem.causal = given.causal;
+  problem.rare = {.spans = reinterpret_cast<const int32_t*>(given.spans.data()),
+                  .max_spans = call.max_spans(),
+                  .window_ahead = or_else(call.window_ahead, problem.window),
+                  .chunk = or_else(call.attention_chunk, kMaxLength),
+                  .spans_in_window = call.spans_in_window,
+                  .used = call.max_spans() + call.window_ahead + call.attention_chunk > 0};
+  return problem;
+}
+
+void check_mask(const thrud_test::Case& call) {
+  const AttentionProblem problem = problem_of(call);
   const Request request = load_request(problem, 0);
   const Range reached = reach(problem, request, 0, request.tokens - 1);
   const Range unmasked = seen_by_all(problem, request, 0, request.tokens - 1);
-  const std::vector<double> expected = seen_by_reference(given, window);
-  for (int token = 0; token < given.tokens; ++token) {
+  const std::vector<double> expected = seen_by_reference(call);
+  for (int token = 0; token < request.tokens; ++token) {
     const Visible visible = visible_to(problem, request, token);
     for (int position = 0; position < 64; ++position) {
       const bool seen = visible.contains(position, request.step_start());
       ASSERT_EQ(seen, expected[token * 64 + position] != 0)
-          << "token " << token << " of " << given.tokens << ", position " << position << " of "
-          << given.length << ", window " << window << ", causal " << given.causal << ", tree "
-          << testing::PrintToString(given.tree);
+          << "token " << token << " and position " << position << " of " << call;
       ASSERT_TRUE(!seen || (position >= reached.begin && position < reached.end));
       ASSERT_TRUE(seen || position < unmasked.begin || position >= unmasked.end);
     }
   }
+}
+
+void check_mask(const thrud_test::Request& request, int window) {
+  check_mask({.requests = {request}, .window = window});
 }
 
 TEST(CoreMask, AgreesWithTheReferenceOnEverySmallStep) {
@@ -66,6 +79,20 @@ TEST(CoreMask, AgreesWithTheReferenceOnEverySmallStep) {
         }
       }
     }
+  }
+}
+
+TEST(CoreMask, AgreesWithTheReferenceUnderTheRareMasks) {
+  thrud_test::Random random(2);
+  for (int draw = 0; draw < 4000 && !HasFatalFailure(); ++draw) {
+    thrud_test::Request request{random.between(0, 12), random.between(1, 9), random.one_in(2)};
+    request.spans = thrud_test::draw_spans(random, request.length, request.tokens);
+    const auto positions = [&] { return random.one_in(2) ? 0 : random.between(1, 8); };
+    check_mask({.requests = {request},
+                .window = positions(),
+                .window_ahead = positions(),
+                .attention_chunk = positions(),
+                .spans_in_window = random.one_in(2)});
   }
 }
 
