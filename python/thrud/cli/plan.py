@@ -100,12 +100,17 @@ def _print_layers(report: "Report") -> None:
     heads = "query/KV heads" + " on a GPU" * (report.tensor_parallel > 1)
     rows = [
         (
-            *(_runs(row.indices), _kind(row), f"{row.q_heads}/{row.kv_heads} of {row.head_dim}"),
+            *(_runs(row.indices), _kind(row), _heads(row)),
             f"no: {row.obstacle}" if row.obstacle else "yes",
         )
         for row in report.layers
     ]
     print_table(("layers", "attention", heads, "served"), rows, text_columns=4)
+
+
+def _heads(row: "Layers") -> str:
+    values = f" (V {row.v_head_dim})" * (row.v_head_dim != row.head_dim)
+    return f"{row.q_heads}/{row.kv_heads} of {row.head_dim}{values}"
 
 
 def _kind(row: "Layers") -> str:

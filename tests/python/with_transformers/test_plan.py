@@ -5,6 +5,7 @@ import shlex
 import sys
 
 import pytest
+import torch
 from mutations import assert_survives_damage
 from sample_models import transformers
 
@@ -125,6 +126,24 @@ def test_the_report_ends_with_a_command_that_serve_takes(run, saved):
 def test_gpus_share_kv_heads_until_each_has_one(saved):
     sizes = [plan(saved(SMALL), tensor_parallel=n).bytes_per_token["fp6"] for n in (1, 2, 8, 16)]
     assert sizes == [2 * heads * 196 for heads in (8, 4, 1, 1)]
+
+
+def test_narrower_values_and_mimos_doubled_kv_heads_are_counted(run, saved):
+    folder = saved({"model_type": "mimo_v2_flash", "num_hidden_layers": 2})
+    report = plan(folder, gpu="H100")
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder))
+    widths = [layer.self_attn.v_proj.out_features for layer in model.layers]
+    assert [row.kv_heads * row.v_head_dim for row in report.layers] == widths == [512, 1024]
+    assert (report.bytes_per_token["fp8"], report.bytes_per_token["fp6"]) == (4 * 320, 4 * 244)
+    assert "64/8 of 192 (V 128)" in run(folder)
+
+
+@pytest.mark.parametrize(("dim", "size"), [(32, 100), (80, 148), (96, 148), (144, 292), (512, 772)])
+def test_padding_is_counted_and_named_where_fp8_is_smaller(saved, dim, size):
+    report = plan(saved(SMALL | {"head_dim": dim}), gpu="H100")
+    assert report.bytes_per_token["fp6"] == 2 * 8 * size
+    assert any("fp8 is smaller" in note for note in report.notes) == (size > 2 * dim)
 
 
 def test_the_context_counts_rope_scaling_and_stops_at_the_models_length(saved):

@@ -36,7 +36,7 @@ def attention_layers(config: Any) -> dict[int, AttentionLayer]:
         q_heads = own.num_attention_heads
         layers[index] = AttentionLayer(
             q_heads=q_heads,
-            kv_heads=_kv_heads(own),
+            kv_heads=_kv_heads(own, kind),
             head_dim=getattr(own, "head_dim", None) or own.hidden_size // q_heads,
             value_dim=getattr(own, "v_head_dim", None),
             window=own.sliding_window if kind in _WINDOW_KINDS else None,
@@ -47,7 +47,9 @@ def attention_layers(config: Any) -> dict[int, AttentionLayer]:
     return layers
 
 
-def _kv_heads(own: Any) -> int:
+def _kv_heads(own: Any, kind: str) -> int:
+    if own.model_type == "mimo_v2_flash" and kind in _WINDOW_KINDS:  # Only its code says so.
+        return 2 * int(own.num_key_value_heads)
     if getattr(own, "new_decoder_architecture", False):  # Falcon 40B, which ignores multi_query.
         return int(own.num_kv_heads)
     if getattr(own, "multi_query", False):

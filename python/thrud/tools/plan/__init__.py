@@ -31,6 +31,7 @@ class Layers:
     q_heads: int
     kv_heads: int
     head_dim: int
+    v_head_dim: int
     window: int | None
     chunk: int | None
     shares_cache: bool
@@ -131,8 +132,8 @@ def _describe(
         alike[layer].append(index)
     rows = [
         Layers(
-            *(indices, x.q_heads, x.kv_heads, x.head_dim, x.window, x.chunk, x.shares_cache),
-            obstacle(x, _DEFAULT_FORMAT),
+            *(indices, x.q_heads, x.kv_heads, x.head_dim, x.value_dim or x.head_dim),
+            *(x.window, x.chunk, x.shares_cache, obstacle(x, _DEFAULT_FORMAT)),
         )
         for x, indices in alike.items()
     ]
@@ -199,6 +200,8 @@ def _add_figures(
     for format in thrud.formats():
         report.bytes_per_token[format] = sum(layer.token_bytes(format) for layer in growing)
         report.tokens[format] = tokens(format, report.context)
+    if any(x.token_bytes(_DEFAULT_FORMAT) >= x.token_bytes("fp8") for x in cache.layers):
+        report.notes.append("fp6 pads some of these heads so much that fp8 is smaller for them.")
     steps = [(requests, min(length, report.context)) for requests, length in _STEPS]
     for requests, context in sorted({*steps, (1, report.context)}):
         plain = step_cost("bf16", requests, context)
