@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sample_models import cache_of, random_ids, random_model, transformers
-from test_layer_kinds import with_images
+from test_image_spans import with_images
 
 import thrud
 import thrud.integrations.transformers
@@ -49,7 +49,7 @@ def test_a_model_made_from_a_config():
 @pytest.mark.parametrize("name", ["thrud", {"text_config": "thrud"}], ids=str)
 def test_a_vision_tower_keeps_stock_attention(name, tmp_path):
     with torch.no_grad():
-        with_images("gemma3", "gemma3_text", mm_tokens_per_image=4).save_pretrained(tmp_path)
+        with_images("gemma3", 2).save_pretrained(tmp_path)
     auto = transformers.AutoModelForImageTextToText
     model = auto.from_pretrained(tmp_path, attn_implementation=name)
     assert model.config.vision_config._attn_implementation == "sdpa"
@@ -57,6 +57,6 @@ def test_a_vision_tower_keeps_stock_attention(name, tmp_path):
 
 
 def test_a_model_that_cannot_be_served_is_refused_as_it_loads(tmp_path):
-    random_model("qwen3", head_dim=96).save_pretrained(tmp_path)
-    with pytest.raises(thrud.UnsupportedError, match="head size 96"):
+    random_model("qwen3", head_dim=72).save_pretrained(tmp_path)
+    with pytest.raises(thrud.UnsupportedError, match="head size 72"):
         by_name(tmp_path)
