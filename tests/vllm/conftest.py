@@ -64,7 +64,7 @@ def vllm_environment(tmp_path_factory):
 def forks(vllm_environment):
     """On the CPU, children are forked with vLLM imported, which takes most of a start."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([] if engines.ON_GPU else ["preload_vllm"])
+    context.set_forkserver_preload(["keep_bytecode", *([] if engines.ON_GPU else ["preload_vllm"])])
     with mock.patch.dict(os.environ, vllm_environment):
         multiprocessing.forkserver.ensure_running()
     return context

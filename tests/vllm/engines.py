@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 
@@ -210,6 +211,61 @@ def describe_image(model, image, prompt, **options):
     with running(model, **options) as llm:
         request = {"prompt_token_ids": prompt, "multi_modal_data": {"image": image}}
         return exercise(llm, [[request], [request]]), exercise(llm)
+
+
+def score(llm, prompts):
+    """Replies whose tokens are the prompts' own. They take nothing from the prefix cache."""
+    from vllm import SamplingParams
+
+    def as_reply(done):
+        first, *rest = done.prompt_token_ids
+        steps = zip(rest, done.prompt_logprobs[1:], strict=True)
+        return Reply([first], rest, [step[token].logprob for token, step in steps])
+
+    sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
+    return list(map(as_reply, llm.generate(prompts, sampling, use_tqdm=False)))
+
+
+def describe_images(model, prompts, **options):
+    """Gives replies to the prompts, asked twice; the prompts scored, and on the CPU again as if in
+    graphs; and the longest query and the window of each real call that was given spans."""
+    import thrud
+
+    with running(model, **options) as llm:
+        with mock.patch.object(thrud, "attention", wraps=thrud.attention) as attention:
+            replies, scored = ask(llm, prompts) + ask(llm, prompts), score(llm, prompts)
+        if not ON_GPU:
+            with spans_as_captured(llm):
+                scored += score(llm, prompts)
+    calls = [call.kwargs for call in attention.call_args_list]
+    with_spans = [(x["max_q_len"], x["window"]) for x in calls if x.get("spans") is not None]
+    return replies, scored, with_spans
+
+
+@contextlib.contextmanager
+def spans_as_captured(llm):
+    """Each step reads the spans that a graph of its size would hold, captured without an image."""
+    from vllm.config import CUDAGraphMode
+
+    from thrud.integrations.vllm.backend import StepBuilder
+
+    build, captured = StepBuilder.build, {}
+
+    def replay(builder, common_prefix_len, common_attn_metadata, **options):
+        batch = common_attn_metadata
+        graph = builder, batch.num_reqs, batch.num_actual_tokens
+        if graph not in captured:
+            with mock.patch.object(StepBuilder, "build", build):
+                text = replace(batch, mm_req_doc_ranges={})
+                captured[graph] = builder.build_for_cudagraph_capture(text).spans
+        return replace(build(builder, common_prefix_len, batch, **options), spans=captured[graph])
+
+    compilation = llm.llm_engine.vllm_config.compilation_config
+    with (
+        mock.patch.object(compilation, "cudagraph_mode", CUDAGraphMode.FULL),
+        mock.patch.object(StepBuilder, "build", replay),
+    ):
+        yield
 
 
 def configure(model, **options):

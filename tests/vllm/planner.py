@@ -46,7 +46,53 @@ WINDOWED = DENSE | {
     "sliding_window": 1024,
     "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 6,
 }
-MODELS = {"dense": DENSE, "hybrid": HYBRID, "windowed": WINDOWED}
+
+# Gemma 4 31B, and an E4B, whose last layers read earlier ones' K and V.
+GEMMA_4 = DENSE | {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 60,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "num_global_key_value_heads": 4,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 10,
+}
+GEMMA_4_SHARING = GEMMA_4 | {
+    "num_hidden_layers": 42,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_global_key_value_heads": None,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 18,
+    "sliding_window": 512,
+    "layer_types": GEMMA_4["layer_types"][:42],
+}
+MIMO = DENSE | {
+    "architectures": ["MiMoV2FlashForCausalLM"],
+    "model_type": "mimo_v2_flash",
+    "num_hidden_layers": 48,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "swa_num_key_value_heads": 8,
+    "head_dim": 192,
+    "v_head_dim": 128,
+    "sliding_window": 128,
+    "layer_types": GEMMA_4["layer_types"][:48],
+}
+MODELS = {
+    "dense": DENSE,
+    "hybrid": HYBRID,
+    "windowed": WINDOWED,
+    "Gemma 4": GEMMA_4,
+    "Gemma 4, sharing": GEMMA_4_SHARING,
+    "MiMo": MIMO,
+    "d96": DENSE | {"head_dim": 96},
+    "d144": DENSE | {"head_dim": 144},
+}
 
 _BLOCKS = {"num_hidden_layers": 5, "mask_token_id": 5, "target_layer_ids": [0, 1]}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 2048}
@@ -168,25 +214,29 @@ def _build(base, case):
 def _add_layers(config, model, cache, *, draft=False):
     from vllm.model_executor.layers.attention import Attention
 
-    from thrud.integrations.vllm.backend import ThrudBackend
-
     text, layers = model.hf_text_config, config.compilation_config.static_forward_context
     kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
     if draft and config.speculative_config.method == "mtp":
         kinds = ["full_attention"]
-    for index, kind in enumerate(kinds, len(layers)):
-        name = f"layers.{index}"
+    first_sharing = len(kinds) - getattr(text, "num_kv_shared_layers", 0)
+    owners = {}  # The last layer of each kind that has K and V of its own.
+    for index, kind in enumerate(kinds):
+        name = f"layers.{len(layers)}"
         if kind == "linear_attention":
             layers[name] = _state_layer(config)
             continue
         window = text.sliding_window if kind == "sliding_attention" else None
+        own = text.per_layer_config[index]
+        kv_heads = getattr(own, "swa_num_key_value_heads", None) if window else None
+        if index < first_sharing:
+            owners[kind] = name
         Attention(
-            *(text.num_attention_heads, text.head_dim, 1.0, text.num_key_value_heads),
+            *(own.num_attention_heads, own.head_dim, 1.0, kv_heads or own.num_key_value_heads),
+            head_size_v=getattr(own, "v_head_dim", None),
             cache_config=cache,
             per_layer_sliding_window=window,
             prefix=name,
-            # No stock backend loads on the CPU, and their pages are plain fp8 ones too.
-            attn_backend=ThrudBackend if text.head_dim == 96 else None,
+            kv_sharing_target_layer_name=None if index < first_sharing else owners[kind],
         ).is_draft_layer = draft
 
 

@@ -65,6 +65,11 @@ def register():
         setattr(gdn_attention, name, lambda *args, **kwargs: None)
     spare_the_interpreter()
     from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers import utils, vocab_parallel_embedding
     from vllm.platforms import PlatformEnum
 
+    utils.check_cpu_sgl_kernel = lambda *shape: False  # Compiled kernels for CPUs that have AMX.
+    # Each rank would compile it with g++ at its first step, which takes longer than a test.
+    masked = vocab_parallel_embedding.get_masked_input_and_mask
+    vocab_parallel_embedding.get_masked_input_and_mask = masked.__wrapped__
     linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear.EmulationNvFp4LinearKernel]

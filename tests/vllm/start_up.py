@@ -60,16 +60,25 @@ def build_layers(model, **options):
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
+    from vllm.v1.attention.selector import get_attn_backend
 
     config = EngineArgs(model, **engines.SMALL_ENGINE | options).create_engine_config()
     from thrud.integrations.vllm import selection
 
     selection.install()
     torch.set_default_dtype(torch.bfloat16)
+    by_name = {"attn_backend": config.attention_config.backend.get_class()}  # As MiMo does.
     kinds = {
         "plain": (Attention, {"head_size": 64}),
         "ALiBi": (Attention, {"head_size": 64, "alibi_slopes": [0.5, 0.25]}),
-        "head size 96": (Attention, {"head_size": 96}),
+        "d96": (Attention, {"head_size": 96}),
+        "d192/128": (Attention, {"head_size": 192, "head_size_v": 128, **by_name}),
+        "head size 72": (Attention, {"head_size": 72}),
+        "value head size 72": (Attention, {"head_size": 192, "head_size_v": 72, **by_name}),
+        "ALiBi that grows with the square root": (
+            Attention,
+            {"head_size": 64, "alibi_slopes": [0.5, 0.25], "use_alibi_sqrt": True},
+        ),
         "encoder attention": (EncoderOnlyAttention, {"head_size": 64}),
     }
     outcomes = {}
@@ -80,6 +89,15 @@ def build_layers(model, **options):
                 built = layer(prefix=f"layers.{number}", **common, **shape)
             outcomes[kind] = built.get_attn_backend().get_name()
         except ValueError as error:
+            outcomes[kind] = str(error)
+    # Their layers need kernels that only a GPU has, so the selector is asked as they would ask it.
+    for kind, flag in {"multi-head latent attention": "use_mla", "sparse": "use_sparse"}.items():
+        try:
+            with set_current_vllm_config(config):
+                get_attn_backend(
+                    128, torch.bfloat16, config.cache_config.cache_dtype, **{flag: True}
+                )
+        except Exception as error:
             outcomes[kind] = str(error)
     return outcomes
 
@@ -101,18 +119,39 @@ def show_a_broken_banner():
     banner.log(None, lambda: banner.attention_rows(None, [], [], None, None, []))
 
 
-def heads_by_rank(*, total_heads, ranks):
+def heads_by_rank(cases):
+    """For each layer: its KV heads in a calibration file, and the first that each rank takes."""
+    from vllm.config import ModelConfig
+
     from thrud.integrations.vllm import calibration
 
-    config = mock.MagicMock(**{"model_config.get_total_num_kv_heads.return_value": total_heads})
-    layer = mock.Mock(is_draft_layer=False, layer_name="model.layers.7.attn", num_kv_heads=1)
-    heads = []
-    for rank in range(ranks):
-        group = mock.Mock(rank_in_group=rank, world_size=ranks)
-        with mock.patch.object(calibration, "get_tp_group", return_value=group):
-            (share,) = calibration._shares(config, [mock.Mock(layer=layer)])
-        heads.append(share.heads)
-    return heads
+    def shares(model, index, window, own_heads, ranks):
+        config = mock.MagicMock(model_config=ModelConfig(model, skip_tokenizer_init=True))
+        layer = mock.Mock(is_draft_layer=False, layer_name=f"model.layers.{index}.attn")
+        layer.num_kv_heads, layer.sliding_window = own_heads, window
+        for rank in range(ranks):
+            group = mock.Mock(rank_in_group=rank, world_size=ranks)
+            with mock.patch.object(calibration, "get_tp_group", return_value=group):
+                yield from calibration._shares(config, [mock.Mock(layer=layer)])
+
+    every = [list(shares(*case)) for case in cases]
+    return [(ranks[0].total_heads, [share.heads.start for share in ranks]) for ranks in every]
+
+
+def refit_under_graphs():
+    """Whether the cache, and the calibration to be saved, have the value gain of new weights."""
+    import torch
+    from vllm.config import CUDAGraphMode
+
+    import thrud
+    from thrud.integrations.vllm import calibration
+
+    config = mock.Mock(**{"compilation_config.cudagraph_mode": CUDAGraphMode.FULL})
+    view, ones = thrud.PagedCache(1, 16, 1, 64, format="fp6"), torch.ones(1, 64)
+    cache = mock.Mock(calibration=thrud.Calibration(ones, ones, 4 * ones))
+    cache.view.return_value = view
+    calibration.put_in_place(config, [cache])
+    return view.has_value_gain, cache.calibration.value_gain is not None
 
 
 def nixl_handshakes(model, fingerprints):

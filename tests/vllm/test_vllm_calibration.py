@@ -37,6 +37,11 @@ def test_new_weights_get_the_calibration_of_a_fresh_start(in_vllm, qwen3, fp6_ru
     torch.testing.assert_close(load_file(file), load_file(fp6_run[2]), rtol=0, atol=0)
 
 
+def test_a_value_gain_that_the_graphs_would_not_read_is_dropped_aloud(in_vllm):
+    assert in_vllm(start_up.refit_under_graphs) == (False, False)
+    assert "captured without a value gain" in in_vllm.log
+
+
 def test_it_is_fitted_where_another_backend_cuts_the_pages_up(in_vllm, qwen3, tmp_path):
     drafter = tiny_models.eagle_drafter(tmp_path)
     run, page_sizes = in_vllm(engines.generate_with_cut_pages, qwen3, drafter)

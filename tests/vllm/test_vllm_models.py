@@ -25,13 +25,6 @@ def test_sinks_and_a_packed_window_layer_with_ngram_drafts(in_vllm, tmp_path):
     assert worst_gap(model, run.replies) < 0.1
 
 
-def test_layers_that_share_a_cache(in_vllm, tmp_path):
-    model = tiny_models.with_shared_cache(tmp_path)
-    run = in_vllm(engines.generate, model, **FP6)
-    assert "fp6 in 4 layers" in in_vllm.log
-    assert worst_gap(model, run.replies) < 0.15
-
-
 def test_a_hybrid_with_an_image_and_its_mtp_head(in_vllm, tmp_path):
     model = tiny_models.hybrid_with_vision(tmp_path, mute_linear_attention=not ON_GPU)
     image = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (160, 224, 3), np.uint8))
@@ -85,9 +78,9 @@ def test_a_hybrid_keeps_its_prefix_cache_beside_a_drafter_of_another_head_size(i
 
 @pytest.mark.skipif(not ON_GPU, reason="no stock backend runs on this CPU set-up")
 def test_another_head_size_is_served_by_a_stock_backend(in_vllm, tmp_path):
-    model = tiny_models.qwen3(tmp_path, head_dim=96)
+    model = tiny_models.qwen3(tmp_path, head_dim=72)
     env = {"THRUD_FALLBACK": "TRITON_ATTN"}
     run = in_vllm(engines.generate, model, attention_backend="THRUD", env=env)
-    assert in_vllm.log.count("Thrud cannot serve head size 96") == 1
+    assert in_vllm.log.count("Thrud cannot serve head size 72") == 1
     assert "TRITON_ATTN in 2 layers" in in_vllm.log
     assert worst_gap(model, run.replies) < 0.04

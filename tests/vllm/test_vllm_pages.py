@@ -13,12 +13,16 @@ SET_UPS = [
     *(("hybrid", drafter) for drafter in DRAFTERS),
     *(("dense", drafter) for drafter in DRAFTERS if drafter != "mtp"),
     *(("windowed", drafter) for drafter in (None, "eagle", "dspark")),
+    *((model, drafter) for model in ("Gemma 4", "MiMo") for drafter in (None, "eagle")),
+    ("Gemma 4, sharing", None),
+    ("d96", None),
 ]
 PACKED = [Case(*set_up, dtype) for set_up in SET_UPS for dtype in LEAST_GAINS]
 STILL_GAINING = {
     Case("hybrid", "dspark", FP6, block_size=16): 1.22,
     Case("hybrid", "dspark, windowed", FP6, skip="sliding_window"): 1.15,
     Case("hybrid", "eagle d96", FP6, "fp8"): 1.22,
+    Case("hybrid", "eagle d96", FP6): 1.22,
     Case("hybrid", "dspark", "thrud_int4", FP6): 1.22,
     Case("dense", "dspark", FP6, "fp8"): 1.25,
 }
@@ -33,6 +37,7 @@ AS_FP8 = {
 SKIPPED_WINDOWS = Case("windowed", None, FP6, skip="sliding_window")
 SKIPPED_AMONG_WINDOWS = Case("windowed", None, FP6, skip="11")
 UNLIKE_BLOCKS = Case("hybrid", "dspark", FP6, context=1024, exact_pages=True)
+FILLED_OUT = Case("d144", None, FP6)
 REFUSED = Case("hybrid", "dspark", FP6, "auto")
 TIMED = Case("hybrid", None, FP6, context=33 * 1024)
 FORMATS = {"auto": "bf16", "fp8": "fp8", FP6: "fp6", "thrud_k6v4": "k6v4", "thrud_int4": "int4"}
@@ -45,7 +50,7 @@ def in_fp8(case):
 
 @pytest.fixture(scope="module")
 def answers(in_vllm, tmp_path_factory):
-    cases = [*PACKED, *STILL_GAINING, *AS_FP8, SKIPPED_WINDOWS, UNLIKE_BLOCKS, TIMED]
+    cases = [*PACKED, *STILL_GAINING, *AS_FP8, SKIPPED_WINDOWS, UNLIKE_BLOCKS, FILLED_OUT, TIMED]
     others = [*map(in_fp8, cases), SKIPPED_AMONG_WINDOWS, REFUSED]
     others += [Case(model, None, x, context=context) for model, context in PLANNED for x in FORMATS]
     folder = tmp_path_factory.mktemp("configs")
@@ -75,6 +80,11 @@ def test_unquantised_layers_that_cost_the_gain_are_named(answers):
     assert f"holds {gain(answers, SKIPPED_WINDOWS):.2f} times" in answers[SKIPPED_WINDOWS].warnings
     assert "Drop --kv-cache-dtype-skip-layers" in answers[SKIPPED_WINDOWS].warnings
     assert answers[SKIPPED_AMONG_WINDOWS].tokens > planner.CONTEXT
+
+
+def test_a_head_size_that_costs_the_gain_is_named(answers):
+    assert gain(answers, FILLED_OUT) < 1
+    assert "fp6 stores head size 144 at a greater width" in answers[FILLED_OUT].warnings
 
 
 def test_prefix_hits_that_land_far_apart_are_named(answers):

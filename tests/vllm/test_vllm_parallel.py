@@ -1,6 +1,7 @@
 """Several ranks, LoRA and batch invariance, on fp6."""
 
 import engines
+import planner
 import pytest
 import start_up
 import tiny_models
@@ -30,9 +31,16 @@ def test_each_rank_calibrates_its_share(in_vllm, qwen3, fp6_run, tmp_path, split
     assert_same_calibration(file, fp6_run[2])
 
 
-def test_ranks_that_share_a_kv_head_take_the_same_part_of_a_file(in_vllm):
-    heads = in_vllm(start_up.heads_by_rank, total_heads=2, ranks=4)
-    assert heads == [slice(0, 1), slice(0, 1), slice(1, 2), slice(1, 2)]
+def test_each_rank_takes_its_own_layer_s_heads_from_a_file(in_vllm, qwen3, tmp_path):
+    gemma, mimo = (planner.save(tmp_path / x, planner.MODELS[x]) for x in ("Gemma 4", "MiMo"))
+    cases = {  # The model, the layer, its window, a rank's KV heads and the ranks.
+        (qwen3, 1, None, 1, 4): (2, [0, 0, 1, 1]),
+        (gemma, 0, 1024, 4, 4): (16, [0, 4, 8, 12]),
+        (gemma, 5, None, 1, 8): (4, [0, 0, 1, 1, 2, 2, 3, 3]),
+        (mimo, 0, 128, 4, 2): (8, [0, 4]),
+        (mimo, 5, None, 2, 2): (4, [0, 2]),
+    }
+    assert in_vllm(start_up.heads_by_rank, list(cases)) == list(cases.values())
 
 
 @two_devices

@@ -12,7 +12,9 @@ LIGHT_MODULES = [
     *(f"thrud._files{part}" for part in ("", ".mjolnir", ".mjolnir.names")),
     *(f"thrud.integrations{part}" for part in ("", ".vllm", ".vllm.mjolnir", ".vllm.settings")),
 ]
-UNSERVED = "ALiBi", "head size 96", "encoder attention"
+SERVED = "plain", "ALiBi", "d96", "d192/128"
+UNSERVED = "head size 72", "encoder attention"
+SQUARE_ROOT = "ALiBi that grows with the square root"
 
 
 def test_registering_can_be_repeated_and_imports_next_to_nothing(in_vllm):
@@ -52,16 +54,18 @@ def test_a_build_without_code_for_the_device_stops(in_vllm, qwen3):
 
 def test_a_standard_dtype_falls_back_with_one_warning_a_reason(in_vllm, qwen3):
     outcomes = in_vllm(start_up.build_layers, qwen3, attention_backend="THRUD")
-    assert outcomes.pop("plain") == "THRUD"
+    assert {outcomes[kind] for kind in SERVED} == {"THRUD"}
     for kind in UNSERVED:
         assert f"so those layers use {outcomes[kind]}." in in_vllm.log
+    for kind in (*UNSERVED, SQUARE_ROOT):
         assert in_vllm.log.count(f"Thrud cannot serve {kind}") == 1
+    assert re.search("value head size 72.*no fallback", outcomes["value head size 72"])
 
 
 def test_a_packed_dtype_stops_with_the_reason_and_the_flag(in_vllm, qwen3):
     outcomes = in_vllm(start_up.build_layers, qwen3, **FP6)
-    assert outcomes.pop("plain") == "THRUD"
-    for kind in UNSERVED:
+    assert {outcomes[kind] for kind in SERVED} == {"THRUD"}
+    for kind in (*UNSERVED, SQUARE_ROOT, "multi-head latent attention", "sparse"):
         assert f"Thrud cannot serve {kind}" in outcomes[kind]
         assert "--kv-cache-dtype fp8" in outcomes[kind]
 

@@ -71,32 +71,16 @@ def with_softcap(folder):
     return save(folder, config, edit=lambda weights: weights.pop("lm_head.weight"))
 
 
-def with_sinks(folder):
-    def raise_sinks(weights):
-        for name in weights:
-            if name.endswith("sinks"):
-                weights[name].copy_(torch.linspace(1, 6, len(weights[name])))
+def raise_sinks(weights):
+    for name in weights:
+        if name.endswith("sinks"):
+            weights[name].copy_(torch.linspace(1, 6, len(weights[name])))
 
+
+def with_sinks(folder):
     options = {"attention_multiplier": 0.1, "num_attention_heads": 3, "num_key_value_heads": 1}
     config = transformers.GraniteSWAConfig(**SHAPE | WINDOWED | options | {"head_dim": 64})
     return save(folder, config, edit=raise_sinks)
-
-
-def with_shared_cache(folder):
-    def soften(weights):  # Gemma 4 does not scale its logits.
-        for name in weights:
-            if name.endswith("q_norm.weight"):
-                weights[name] *= 0.15
-
-    options = {
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "layer_types": WINDOWED["layer_types"] * 2,
-        "head_dim": 64,
-        "global_head_dim": 128,
-        "hidden_size_per_layer_input": 0,
-    }
-    return save(folder, transformers.Gemma4TextConfig(**SHAPE | WINDOWED | options), edit=soften)
 
 
 def with_fp8_scales(folder):
@@ -235,9 +219,12 @@ def lora(folder, base):
     return str(folder / "adapter"), str(merged)
 
 
-def worst_gap(model, replies, *, auto_class=transformers.AutoModelForCausalLM, inputs=None):
+def worst_gap(
+    model, replies, *, auto_class=transformers.AutoModelForCausalLM, inputs=None, **changes
+):
     """The worst reply's mean distance, in nats, from transformers' float32 log-probabilities."""
-    reference = auto_class.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    reference = auto_class.from_pretrained(model, **options, **changes)
     gaps = []
     for reply in replies:
         ids = torch.tensor([reply.prompt + reply.tokens])

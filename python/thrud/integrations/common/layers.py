@@ -7,6 +7,8 @@ from enum import Enum
 
 import thrud
 
+Dims = tuple[int, int]  # The channels of a head's key, and of its value.
+
 
 class Feature(Enum):
     """What a layer may do that Thrud's kernels do not. A value completes "Thrud cannot serve"."""
@@ -29,6 +31,10 @@ class AttentionLayer:
     chunk: int | None = None  # A token sees only its own run of this many.
     shares_cache: bool = False  # It reads an earlier layer's K and V, and stores none.
     features: frozenset[Feature] = frozenset()
+
+    @property
+    def dims(self) -> Dims:
+        return self.head_dim, self.value_dim or self.head_dim
 
     def on_one_of(self, gpus: int) -> "AttentionLayer":
         """One GPU's share under tensor parallelism, which repeats KV heads if they are too few."""
@@ -53,12 +59,13 @@ def head_bytes(format: str, head_dim: int, v_head_dim: int | None = None) -> int
     return thrud.page_bytes(format, PAGE_UNIT, 1, head_dim, v_head_dim=v_head_dim) // PAGE_UNIT
 
 
-def proportional_bytes(format: str, head_dim: int, other_dims: Iterable[int]) -> int:
-    """`head_bytes`, rounded up until it is proportional to the head dim among all these heads."""
-    dims = {head_dim, *other_dims}
-    unit = math.gcd(*dims)
-    served = dims.intersection(thrud.head_dims(format))
-    return max(math.ceil(head_bytes(format, dim) * unit / dim) for dim in served) * head_dim // unit
+def proportional_bytes(format: str, dims: Dims, others: Iterable[Dims]) -> int:
+    """`head_bytes`, rounded up until it is proportional to the channels among all these heads."""
+    heads = {dims, *others}
+    unit = math.gcd(*map(sum, heads))
+    served = (head for head in heads if set(head) <= set(thrud.head_dims(format)))
+    unit_bytes = max(math.ceil(head_bytes(format, *head) * unit / sum(head)) for head in served)
+    return unit_bytes * sum(dims) // unit
 
 
 def obstacle(layer: AttentionLayer, format: str) -> str | None:

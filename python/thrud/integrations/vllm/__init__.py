@@ -106,8 +106,11 @@ def _hook_configuration() -> None:
     create = arguments.EngineArgs.create_engine_config
 
     @functools.wraps(create)
-    def create_engine_config(*args: Any, **kwargs: Any) -> Any:
-        config = create(*args, **kwargs)
+    def create_engine_config(chosen: Any, *args: Any, **kwargs: Any) -> Any:
+        has_backend = chosen.attention_backend or chosen.attention_config.backend
+        if chosen.kv_cache_dtype in PACKED_DTYPES and not has_backend:
+            chosen.attention_backend = BACKEND_NAME  # Or Gemma 4 would name a stock one.
+        config = create(chosen, *args, **kwargs)
         if selects_thrud(config):
             from thrud.integrations.vllm.configuration import configure
 

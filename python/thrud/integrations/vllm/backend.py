@@ -18,11 +18,12 @@ from thrud.integrations.common.layers import PAGE_UNIT
 from thrud.integrations.vllm import pages
 from thrud.integrations.vllm.layer import Step, ThrudImpl
 from thrud.integrations.vllm.settings import BACKEND_NAME, PACKED_DTYPES, STANDARD_DTYPES, switch
+from thrud.integrations.vllm.spans import Spans
 
 
 class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
     """The kernels plan on the device from vLLM's own tensors, so there is nothing to build, and
-    a captured step is right for any batch. Only the dense route plans on the host."""
+    a captured step is right for any batch. Only the dense route and spans need the host."""
 
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = switch("THRUD_FUSED_DRAFT", default=True)
@@ -35,6 +36,7 @@ class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._spans = Spans(vllm_config, device)
 
     def build(
         self,
@@ -53,7 +55,13 @@ class StepBuilder(AttentionMetadataBuilder[Step]):  # type: ignore[misc]
             slot_mapping=batch.slot_mapping,
             host_q_starts=batch.query_start_loc_cpu,
             host_seq_lens=batch.seq_lens_cpu_upper_bound,
+            spans=self._spans.of_step(batch),
         )
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Step:
+        step = self.build(0, common_attn_metadata)
+        step.spans = self._spans.of_graph(common_attn_metadata)
+        return step
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         pass
@@ -91,6 +99,14 @@ class ThrudBackend(AttentionBackend):  # type: ignore[misc]
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return thrud.supports("bf16", PAGE_UNIT, 1, head_size)
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return cls.supports_head_size(head_size) and cls.supports_head_size(head_size_v)
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sink(cls) -> bool:

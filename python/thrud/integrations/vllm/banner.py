@@ -42,14 +42,15 @@ def attention_rows(
     yield "device", torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     if served:
         formats = Counter(layer.impl.cache.format for layer in served)
-        typical = next(x for x in served if x.impl.cache.format == formats.most_common(1)[0][0])
-        yield "kernel", thrud.kernel_name(device=device, **typical.impl.shape)
+        typical = (x for x in served if x.impl.cache.format == formats.most_common(1)[0][0])
+        kernels = (thrud.kernel_name(device=device, **layer.impl.shape) for layer in typical)
+        yield from (("kernel", name) for name in dict.fromkeys(kernels))
         yield from (("prefill", route) for route in routes)
         yield "format", ", ".join(f"{name} in {_layers(n)}" for name, n in formats.items())
         yield "cache", _capacity(worker, plans)
         if plans and worker.vllm_config.cache_config.enable_prefix_caching:
             yield "prefixes", f"hits land every {plans.own.hit_tokens:,} tokens"
-    yield "calibration", calibration or "none needed"
+    yield "calibration", (calibration or "none needed") + _value_gains(served)
     yield "fallback", _fallbacks(fallen_back)
     yield from (getattr(worker, "thrud_swaps", None) or {"weights": "nothing was swapped"}).items()
 
@@ -62,6 +63,12 @@ def _capacity(worker: Any, plans: Comparison | None) -> str:
         return f"{tokens:,} tokens"
     fp8, bf16 = plans.gain(plans.fp8), plans.gain(plans.bf16)
     return f"{tokens:,} tokens; for their bytes, {fp8:.2f} times fp8's and {bf16:.2f} times bf16's"
+
+
+def _value_gains(layers: Sequence[Any]) -> str:
+    calibrations = filter(None, (layer.impl.cache.calibration for layer in layers))
+    count = sum(calibration.value_gain is not None for calibration in calibrations)
+    return f", with a value gain in {_layers(count)}" if count else ""
 
 
 def _fallbacks(layers: Sequence[Any]) -> str:

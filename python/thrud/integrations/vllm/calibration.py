@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
 
 import thrud
 from thrud._files import calibration_file
@@ -21,6 +22,8 @@ from thrud.integrations.common.recorder import Recorder
 from thrud.integrations.vllm.configuration import FILE_REMEDY
 from thrud.integrations.vllm.layer import LayerCache
 from thrud.integrations.vllm.settings import cache_format, packed_dtype
+
+logger = init_logger("vllm.thrud")
 
 
 class Share(NamedTuple):
@@ -54,6 +57,7 @@ def fit(worker: Any, caches: Sequence[LayerCache]) -> str:
             run.span,
             layer.num_kv_heads,
             layer.head_size,
+            v_head_dim=layer.head_size_v,
             format=cache_format("auto", layer.dtype) or "bf16",
             device=worker.device,
         )
@@ -71,42 +75,57 @@ def fit(worker: Any, caches: Sequence[LayerCache]) -> str:
     return f"on {run.tokens} tokens in {time.monotonic() - started:.1f} s"
 
 
+def put_in_place(config: VllmConfig, caches: Sequence[LayerCache]) -> None:
+    """Gives new calibrations to caches that have been used, and that graphs may have captured."""
+    for cache in caches:
+        view, fitted = cache.view(cache.layer.kv_cache), cache.calibration
+        if fitted is not None and fitted.value_gain is not None and not view.has_value_gain:
+            if config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+                view.enable_value_gain()
+            else:
+                cache.calibration = thrud.Calibration(fitted.offset, fitted.gain)
+                logger.warning_once(
+                    "The new weights have outliers in their values, but the CUDA graphs were "
+                    "captured without a value gain, so the cache is less accurate than it could "
+                    "be. Restart on these weights, or use --enforce-eager."
+                )
+        view.set_calibration(cache.calibration)
+
+
 def load(config: VllmConfig, caches: Sequence[LayerCache], file: calibration_file.Source) -> None:
     for cache, key, total_heads, heads in _shares(config, caches):
         layer = cache.layer
-        whole = file.layer(
-            key, kv_heads=total_heads, head_dim=layer.head_size, engine_name=layer.layer_name
-        )
-        cache.calibration = thrud.Calibration(whole.offset[heads], whole.gain[heads])
+        dims = {"head_dim": layer.head_size, "v_head_dim": layer.head_size_v}
+        whole = file.layer(key, kv_heads=total_heads, engine_name=layer.layer_name, **dims)
+        cache.calibration = whole.share(heads)
     file.expect_model(*_identities(config, drafter=any(c.layer.is_draft_layer for c in caches)))
 
 
 def export(config: VllmConfig, caches: Sequence[LayerCache]) -> list[list[Any]]:
     """This rank's heads for `save`, as plain lists, which vLLM can send between processes."""
     return [
-        [key, head, offset.tolist(), gain.tolist()]
+        [key, heads.start, *_as_lists(cache.calibration)]
         for cache, key, _, heads in _shares(config, caches)
         if cache.calibration is not None
-        for head, offset, gain in zip(
-            range(heads.start, heads.stop),
-            cache.calibration.offset,
-            cache.calibration.gain,
-            strict=True,
-        )
     ]
+
+
+def _as_lists(calibration: thrud.Calibration) -> list[Any]:
+    parts = calibration.offset, calibration.gain, calibration.value_gain
+    return [part.tolist() for part in parts if part is not None]
 
 
 def save(llm: Any, path: str | os.PathLike[str]) -> None:
     config = llm.llm_engine.vllm_config
     if packed_dtype(config) is None:
         raise ValueError('only a packed cache has a calibration; pass kv_cache_dtype="fp6_e2m3"')
-    heads: dict[str, dict[int, list[list[float]]]] = defaultdict(dict)
+    shares: dict[str, dict[int, thrud.Calibration]] = defaultdict(dict)
     for rank in llm.collective_rpc("thrud_export_calibration"):
-        for key, head, *offset_and_gain in rank:
-            heads[key].setdefault(head, offset_and_gain)  # Several ranks may hold a head.
+        for key, first_head, *parts in rank:  # Several ranks may hold the same heads.
+            shares[key].setdefault(first_head, thrud.Calibration(*map(torch.tensor, parts)))
     layers = {
-        key: thrud.Calibration(*torch.tensor([rows[h] for h in sorted(rows)]).unbind(dim=1))
-        for key, rows in heads.items()
+        key: thrud.Calibration.join([own[head] for head in sorted(own)])
+        for key, own in shares.items()
     }
     model, drafter = _identities(config, drafter=any(key.startswith("draft.") for key in layers))
     calibration_file.write(Path(path), layers, model=model, drafter=drafter)
@@ -141,12 +160,13 @@ def _shares(config: VllmConfig, caches: Sequence[LayerCache]) -> Iterator[Share]
     for cache in caches:
         layer = cache.layer
         if layer.is_draft_layer:  # vLLM numbers these from 0 or after the target's, by method.
-            model = config.speculative_config.draft_model_config
+            model, numbers = config.speculative_config.draft_model_config, []
             key = f"draft.layers.{draft_layers.index(layer)}"
         else:
             model = config.model_config
-            key = ".".join(["layers", *re.findall(r"(?<![^.])\d+(?![^.])", layer.layer_name)])
-        local, total = layer.num_kv_heads, model.get_total_num_kv_heads()
+            numbers = re.findall(r"(?<![^.])\d+(?![^.])", layer.layer_name)
+            key = ".".join(["layers", *numbers])
+        local, total = layer.num_kv_heads, _total_kv_heads(model, layer, numbers)
         if local == total:
             first = 0
         else:
@@ -154,3 +174,12 @@ def _shares(config: VllmConfig, caches: Sequence[LayerCache]) -> Iterator[Share]
             total = total if replicated else local * ranks
             first = rank * total // ranks
         yield Share(cache, key, total, slice(first, first + local))
+
+
+def _total_kv_heads(model: Any, layer: Any, numbers: list[str]) -> int:
+    """Over all ranks. In MiMo and Gemma 4, layers with a window have more than the others."""
+    if layer.sliding_window and hasattr(model.hf_text_config, "swa_num_key_value_heads"):
+        return int(model.hf_text_config.swa_num_key_value_heads)
+    if numbers and getattr(model.model_arch_config, "per_layer_overrides", None):
+        return int(model.model_arch_config[int(numbers[0])].total_num_kv_heads)
+    return int(model.get_total_num_kv_heads())

@@ -70,6 +70,12 @@ def _cause(config: VllmConfig) -> str:
         )
     if config.cache_config.kv_cache_dtype_skip_layers:
         return "Its unquantised layers take the gain. Drop --kv-cache-dtype-skip-layers."
+    for heads in pages.filled_out_heads(config):
+        size = "/".join(map(str, dict.fromkeys(heads.dims)))
+        return (
+            f"{heads.format} stores head size {size} at a greater width. "
+            "Use --kv-cache-dtype fp8, or a narrower packed dtype."
+        )
     return (
         f"A request of {config.model_config.max_model_len:,} tokens is mostly recurrent state, "
         "which no cache dtype shrinks. The gain grows with --max-model-len."

@@ -30,6 +30,7 @@ def configure(config: VllmConfig) -> None:
     """Safe to repeat: the front end calls it to fail early, and each worker to be sure."""
     _name_backends(config)
     _record_options(config)
+    _keep_images_whole(config)
     for reason in _refusals(config):
         raise thrud.UnsupportedError(reason)
     fallback_backend(config)
@@ -72,6 +73,12 @@ def _record_options(config: VllmConfig) -> None:
     chosen = {key: option(config, key) for key in (CALIBRATION_FILE, FALLBACK_BACKEND, PREFILL)}
     if isinstance(config.additional_config, dict):
         config.additional_config = config.additional_config | {k: v for k, v in chosen.items() if v}
+
+
+def _keep_images_whole(config: VllmConfig) -> None:
+    """A span's tokens see each other, so they need one step. vLLM ensures that only on a GPU."""
+    if config.model_config.is_mm_prefix_lm and config.model_config.is_multimodal_model:
+        config.scheduler_config.disable_chunked_mm_input = True
 
 
 def _refusals(config: VllmConfig) -> Iterator[str]:

@@ -25,6 +25,7 @@ class Step:
     slot_mapping: Tensor  # For KV connectors, which look for it by this name.
     host_q_starts: Tensor
     host_seq_lens: Tensor | None  # Exact for prompts, and otherwise a bound.
+    spans: Tensor | None = None  # Thrud's own.
     _plans: dict[Route, Plan | None] = field(default_factory=dict)
 
     def plan(self, route: Route) -> Plan | None:
@@ -74,6 +75,7 @@ class LayerCache:
                 page_size=memory.shape[2],
                 kv_heads=memory.shape[1],
                 head_dim=self.layer.head_size,
+                v_head_dim=self.layer.head_size_v,
                 format=self.format,
                 calibration=self.calibration,
             )
@@ -81,18 +83,19 @@ class LayerCache:
         if self.format == "fp8":
             memory = memory.view(torch.float8_e4m3fn)
             scales = {"k_scale": self.layer._k_scale.data, "v_scale": self.layer._v_scale.data}
-        return thrud.PagedCache.wrap(*keys_and_values(memory), **scales)
+        return thrud.PagedCache.wrap(*self.keys_and_values(memory), **scales)
 
-
-def keys_and_values(memory: Tensor) -> tuple[Tensor, ...]:
-    """A standard cache's two sides, each [pages, tokens, heads, head_dim]."""
-    return memory.transpose(1, 2).chunk(2, dim=-1)
+    def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
+        """A standard cache's two sides, each [pages, tokens, heads, channels]."""
+        return memory.transpose(1, 2).tensor_split([self.layer.head_size], dim=-1)
 
 
 class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
     # The worker's hooks provide these once the model is loaded.
     cache: LayerCache
     workspace: Tensor
+    alibi_slopes: Tensor | None = None
+    takes_spans = True
     route: Route | None = None  # For long chunks, if a dense kernel is faster.
 
     def __init__(
@@ -110,7 +113,7 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
         sinks: Tensor | None = None,
         **options: Any,
     ) -> None:
-        if reason := unsupported_option(alibi_slopes=alibi_slopes, **options):
+        if reason := unsupported_option(**options):
             raise thrud.UnsupportedError(f"Thrud cannot serve {reason}")
         self.num_heads = num_heads
         self.head_size = head_size
@@ -120,6 +123,7 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
         self.window = sliding_window
         self.softcap = logits_soft_cap
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self._model_slopes = alibi_slopes
         self._model_sinks = sinks
         self.sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
 
@@ -128,7 +132,13 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
         """As `thrud.kernel_name` and `thrud.workspace_size` take it."""
         heads = {"q_heads": self.num_heads, "kv_heads": self.num_kv_heads}
         options = {"format": self.cache.format, "batch_invariant": self.batch_invariant}
-        return {**heads, "head_dim": self.head_size, **options}
+        dims = {"head_dim": self.head_size, "v_head_dim": self.cache.layer.head_size_v}
+        return {**heads, **dims, **options}
+
+    def place_slopes(self, device: torch.device) -> None:
+        """Not while the model is built, since sleep mode discards what is allocated then."""
+        if self._model_slopes is not None:
+            self.alibi_slopes = torch.tensor(self._model_slopes, dtype=torch.float32, device=device)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         if self.sinks is not None and self._model_sinks is not None:
@@ -159,7 +169,9 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
             if route:  # It counts the peak, so it then leaves room for the route's.
                 query.new_empty(route.most_bytes, dtype=torch.uint8)
             return output.zero_()
+        spans = step.spans if self.takes_spans else None
         if self.cache.recorder is None:
+            route = route if spans is None else None  # The dense kernels have no spans.
             if route and step.max_q_len >= route.min_rows and (plan := step.plan(route)):
                 self.attend_by(route, plan, query, kv_cache, output)
                 return output
@@ -176,6 +188,9 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
             window=self.window,
             softcap=self.softcap,
             sinks=self.sinks,
+            spans=spans,
+            spans_in_window=spans is not None and layer.mm_prefix_clamp_sliding_window,
+            alibi_slopes=self.alibi_slopes,
             batch_invariant=self.batch_invariant,
             out=output,
             workspace=None if self.cache.recorder else self.workspace,
@@ -184,16 +199,16 @@ class ThrudImpl(AttentionImpl[Step]):  # type: ignore[misc]
 
     def attend_by(self, route: Route, plan: Plan, q: Tensor, memory: Tensor, out: Tensor) -> None:
         cache = self.cache.view(memory)
-        pages = keys_and_values(memory) if route.kernel.reads_pages else None
+        pages = self.cache.keys_and_values(memory) if route.kernel.reads_pages else None
         route.attend(plan, q, cache, out, sinks=self.sinks, workspace=self.workspace, pages=pages)
 
 
 def unsupported_option(
-    *, alibi_slopes: object = None, chunk_lookback: int = -1, **others: object
+    *, use_alibi_sqrt: bool | None = None, chunk_lookback: int = -1, **others: object
 ) -> str | None:
     """Names a layer's option that Thrud would otherwise ignore."""
-    if alibi_slopes is not None:
-        return "ALiBi"
+    if use_alibi_sqrt:
+        return "ALiBi that grows with the square root of the distance"
     if chunk_lookback >= 0:
         return "chunked attention with look-back"
     unknown = [name for name, value in others.items() if value is not None]

@@ -16,7 +16,7 @@ from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
 
 import thrud
-from thrud.integrations.common.layers import PAGE_UNIT, head_bytes, proportional_bytes
+from thrud.integrations.common.layers import PAGE_UNIT, Dims, head_bytes, proportional_bytes
 from thrud.integrations.vllm.settings import PACKED_DTYPES, cache_format, packed_dtype
 
 _FORMAT_BY_STORAGE = {getattr(torch, d.storage): d.format for d in PACKED_DTYPES.values()}
@@ -27,21 +27,22 @@ class Heads(NamedTuple):
     """The KV heads of a layer on one rank."""
 
     number: int
-    size: int
+    dims: Dims
     format: str
     window: int | None = None
 
     @property
     def token_bytes(self) -> float:
         """Roughly, and for any head size, since a stock backend may serve this layer."""
-        return self.number * self.size * _bytes_a_channel(self.format)
+        return self.number * sum(self.dims) * _bytes_a_channel(self.format)
 
 
 def customize(spec: AttentionSpec) -> AttentionSpec:
     config = get_current_vllm_config_or_none()
     # vLLM sizes every layer's pages through the first layer's backend, packed or not.
     if spec.kv_quant_mode == KVQuantMode.CUSTOM:
-        size = _reported_bytes(config, _FORMAT_BY_STORAGE[spec.dtype], spec.head_size)
+        dims = spec.head_size, spec.head_size_v
+        size = _reported_bytes(config, _FORMAT_BY_STORAGE[spec.dtype], dims)
         return replace(spec, state_content_bytes=size)
     if config is not None and packed_dtype(config) and spec.page_size_padded:
         return replace(spec, block_size=_dividing(config.cache_config.block_size, spec.block_size))
@@ -49,22 +50,46 @@ def customize(spec: AttentionSpec) -> AttentionSpec:
 
 
 def target_heads(config: VllmConfig) -> Heads:
-    return _model_heads(config, config.model_config, config.cache_config.cache_dtype)
+    """Those of the model's widest layer."""
+    return max(_target_layers(config), key=lambda heads: heads.token_bytes)
 
 
 def drafter_heads(config: VllmConfig) -> Heads | None:
+    return max(_drafter_layers(config), key=lambda heads: heads.token_bytes, default=None)
+
+
+def filled_out_heads(config: VllmConfig) -> list[Heads]:
+    """Packed heads that are stored with so many zeros that fp8's are no larger."""
+    return sorted(
+        (
+            heads
+            for heads in _built_heads(config)
+            if thrud.is_packed(heads.format)
+            and head_bytes(heads.format, *heads.dims) >= head_bytes("fp8", *heads.dims)
+        ),
+        key=lambda heads: heads.dims,
+    )
+
+
+def _target_layers(config: VllmConfig) -> list[Heads]:
+    return _model_heads(config, config.model_config, config.cache_config.cache_dtype)
+
+
+def _drafter_layers(config: VllmConfig) -> list[Heads]:
     speculation = config.speculative_config
     if speculation is None or speculation.draft_model_config is None:
-        return None
+        return []
     dtype = speculation.kv_cache_dtype or config.cache_config.cache_dtype
     return _model_heads(config, speculation.draft_model_config, dtype)
 
 
-def _reported_bytes(config: VllmConfig | None, format: str, head_size: int) -> int:
+def _reported_bytes(config: VllmConfig | None, format: str, dims: Dims) -> int:
+    needed = head_bytes(format, *dims)
     if config is None or not _evens_out_pages(config):
-        return head_bytes(format, head_size)
-    sizes = {heads.size for heads in _all_heads(config)}
-    return proportional_bytes(_sizing_format(config, format), head_size, sizes)
+        return needed
+    others = {heads.dims for heads in _all_heads(config)}
+    # At a few head sizes, a packed head takes more than fp8's bytes.
+    return max(needed, proportional_bytes(_sizing_format(config, format), dims, others))
 
 
 def _sizing_format(config: VllmConfig, format: str) -> str:
@@ -96,14 +121,14 @@ def _evens_out_pages(config: VllmConfig) -> bool:
 
 def _all_heads(config: VllmConfig) -> set[Heads]:
     """A pipeline stage builds only its own layers, but must agree with the others on sizes."""
-    return {*_built_heads(config), *filter(None, [target_heads(config), drafter_heads(config)])}
+    return {*_built_heads(config), *_target_layers(config), *_drafter_layers(config)}
 
 
 def _built_heads(config: VllmConfig) -> set[Heads]:
     return {
         Heads(
             layer.num_kv_heads,
-            layer.head_size,
+            (layer.head_size, getattr(layer, "head_size_v", layer.head_size)),
             _format(config, layer.kv_cache_dtype),
             getattr(layer, "sliding_window", None),
         )
@@ -112,9 +137,20 @@ def _built_heads(config: VllmConfig) -> set[Heads]:
     }
 
 
-def _model_heads(config: VllmConfig, model: Any, dtype: str) -> Heads:
-    number = model.get_num_kv_heads(config.parallel_config)
-    return Heads(number, model.get_head_size(), _format(config, dtype))
+def _model_heads(config: VllmConfig, model: Any, dtype: str) -> list[Heads]:
+    """One for each layer if they differ, as Gemma 4's do."""
+    whole, parallel, format = (
+        model.model_arch_config,
+        config.parallel_config,
+        _format(config, dtype),
+    )
+    value_dim = None if model.use_mla else getattr(model.hf_text_config, "v_head_dim", None)
+    if not getattr(whole, "per_layer_overrides", None):
+        sizes = [(model.get_num_kv_heads(parallel), model.get_head_size())]
+    else:
+        layers = (whole[index] for index in range(whole.total_num_hidden_layers))
+        sizes = [(model.get_num_kv_heads(parallel, layer), layer.head_size) for layer in layers]
+    return [Heads(number, (size, value_dim or size), format) for number, size in sizes]
 
 
 def _format(config: VllmConfig, dtype: str) -> str:
@@ -123,4 +159,4 @@ def _format(config: VllmConfig, dtype: str) -> str:
 
 
 def _bytes_a_channel(format: str) -> float:
-    return head_bytes(format, _ANY_SERVED_SIZE) / _ANY_SERVED_SIZE
+    return head_bytes(format, _ANY_SERVED_SIZE) / (2 * _ANY_SERVED_SIZE)

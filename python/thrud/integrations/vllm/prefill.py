@@ -50,7 +50,8 @@ def warm_up(layers: Sequence[Any]) -> None:
             one_token = dataclasses.replace(route, min_rows=1, min_scores=0)
             plan = one_token.plan([1], [1], table, table[0] + 1, None)
             q = table.new_zeros(1, shape.q_heads, shape.head_dim, dtype=shape.dtype)
-            layer.impl.attend_by(one_token, plan, q, layer.kv_cache, torch.empty_like(q))
+            out = q.new_empty(1, shape.q_heads, shape.value_dim)
+            layer.impl.attend_by(one_token, plan, q, layer.kv_cache, out)
 
 
 def _choose(config: VllmConfig, shape: LayerShape) -> Choice:
@@ -86,4 +87,6 @@ def _shape_of(config: VllmConfig, layer: Any, device: torch.device) -> LayerShap
         window=impl.window if (impl.window or 0) < config.model_config.max_model_len else None,
         softcap=impl.softcap,
         has_sinks=impl.sinks is not None,
+        v_head_dim=layer.head_size_v,
+        has_alibi=impl.alibi_slopes is not None,
     )

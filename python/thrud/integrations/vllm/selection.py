@@ -1,7 +1,7 @@
 """Decides, layer by layer, between Thrud, a stock backend and stopping with a reason.
 
 vLLM either stops when a named backend declines a layer (CUDA) or ignores the name (CPU), and its
-selector never hears of ALiBi. So both the selector and the layer's constructor are wrapped.
+selector never hears of a layer's options. So the selector and the layer's constructor are wrapped.
 """
 
 import functools
@@ -48,9 +48,12 @@ def install() -> None:
 
     @functools.wraps(construct)
     def construct_layer(*args: Any, **kwargs: Any) -> None:
-        token = _arguments.set(signature.bind(*args, **kwargs).arguments)
+        bound = signature.bind(*args, **kwargs)
+        token = _arguments.set(dict(bound.arguments))
+        if _names_thrud(bound.arguments):  # It must pass the same checks as any other layer.
+            bound.arguments["attn_backend"] = None
         try:
-            construct(*args, **kwargs)
+            construct(*bound.args, **bound.kwargs)
         finally:
             _arguments.reset(token)
 
@@ -59,10 +62,16 @@ def install() -> None:
     selector._cached_get_attn_backend.cache_clear = choose_stock.cache_clear
 
 
+def _names_thrud(arguments: dict[str, Any]) -> bool:
+    """A model such as MiMo asks the backend about its heads, and then bypasses the selector."""
+    return arguments.get("attn_backend") is ThrudBackend
+
+
 def _choose(choose_stock: Any, backend: Any, attn_selector_config: Any, **options: Any) -> Any:
     layer = attn_selector_config
     packed = layer.kv_cache_dtype in PACKED_DTYPES
-    if not is_thrud(backend):
+    named = _names_thrud(_arguments.get({}))
+    if not (named or is_thrud(backend)):
         if packed:
             name = getattr(backend, "name", "vLLM's own backend")
             reason = f"{name} cannot read the cache dtype {layer.kv_cache_dtype}"
@@ -71,6 +80,9 @@ def _choose(choose_stock: Any, backend: Any, attn_selector_config: Any, **option
     found = _find_obstacle(layer)
     if found is None:
         return PackedThrudBackend if packed else ThrudBackend
+    if named:  # vLLM's selector would choose a stock backend without regard to those heads.
+        remedy = "This model has no fallback: drop --attention-backend and --kv-cache-dtype"
+        raise _refusal(f"Thrud cannot serve {found.layers}", remedy)
     if packed:
         reason = f"Thrud cannot serve {found.layers}, and only it reads {layer.kv_cache_dtype}"
         raise _refusal(reason, found.remedy)
@@ -93,10 +105,9 @@ def _refusal(reason: str, remedy: str) -> thrud.UnsupportedError:
 def _describe(layer: Any, arguments: dict[str, Any]) -> AttentionLayer:
     has = {
         Feature.LATENT: layer.use_mla,
+        Feature.SPARSE: layer.use_sparse,
         Feature.CROSS: layer.attn_type == AttentionType.ENCODER_DECODER,
         Feature.ENCODER: layer.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY),
-        Feature.ALIBI: arguments.get("alibi_slopes") is not None,
-        Feature.IMAGE_SPANS: layer.use_mm_prefix,
     }
     q_heads = arguments.get("num_heads", 1)
     return AttentionLayer(
@@ -112,9 +123,8 @@ def _find_obstacle(layer: Any) -> Obstacle | None:
     arguments = _arguments.get({})
     format = cache_format(layer.kv_cache_dtype, layer.dtype) or "bf16"
     reason = obstacle(_describe(layer, arguments), format)
-    if reason == Feature.IMAGE_SPANS.value:
-        return Obstacle(reason, f"{STANDARD_REMEDY}, or turn images off with --language-model-only")
     options = {k: v for k, v in arguments.get("extra_impl_args", {}).items() if k != "sinks"}
+    options["use_alibi_sqrt"] = arguments.get("use_alibi_sqrt")
     if reason := reason or unsupported_option(**options):
         return Obstacle(reason)
     if not ThrudBackend.supports_block_size(layer.block_size):

@@ -21,6 +21,7 @@ from thrud.integrations.vllm import (
     prefill,
     refit,
     selection,
+    spans,
 )
 from thrud.integrations.vllm.configuration import calibration_file, configure
 from thrud.integrations.vllm.layer import LayerCache, ThrudImpl
@@ -81,6 +82,8 @@ class WorkerHooks:
         workspace = torch.empty(size, dtype=torch.uint8, device=self._worker.device)
         for layer in self._served:
             layer.impl.workspace = workspace
+            layer.impl.takes_spans = spans.takes_spans(self._config, layer)
+            layer.impl.place_slopes(self._worker.device)
         if file := calibration_file(self._config):
             calibration.load(self._config, self._packed_caches(), file)
             connectors.pin_calibration(self._config, file.fingerprint)
@@ -145,8 +148,7 @@ class WorkerHooks:
     def _refit(self) -> None:
         how = calibration.fit(self._worker, self._packed_caches())
         self._fitted_weights = self._sample_weights()
-        for cache in self._packed_caches():
-            cache.view(cache.layer.kv_cache).set_calibration(cache.calibration)
+        calibration.put_in_place(self._config, self._packed_caches())
         logger.info("Thrud fitted its calibration to the new weights, %s", how)
 
     def _sample_weights(self) -> torch.Tensor:

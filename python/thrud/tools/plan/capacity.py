@@ -39,8 +39,8 @@ class Cache:
             block_bytes = _BLOCK_TOKENS * sum(layer.token_bytes(format) for layer in self.layers)
             return memory // block_bytes * context // blocks(windows[0], _BLOCK_TOKENS)
 
-        dims = {layer.head_dim for layer in self.layers}
-        sizes = [x.kv_heads * proportional_bytes(format, x.head_dim, dims) for x in self.layers]
+        dims = {layer.dims for layer in self.layers}
+        sizes = [x.kv_heads * proportional_bytes(format, x.dims, dims) for x in self.layers]
         page = _BLOCK_TOKENS * max(sizes)
         page *= max(1, math.ceil(self.state_bytes / page))  # It grows until it holds a state.
         # A narrower layer gets more tokens to a page if they fill it exactly, or else padding.
