@@ -14,7 +14,8 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 // In the order of cpu::InstructionSet, which is also slowest first.
-constexpr std::array<std::string_view, 4> kSetNames{"portable", "avx2", "avx512", "neon"};
+constexpr std::array<std::string_view, 5> kSetNames{"portable", "avx2", "avx512", "avx512vbmi",
+                                                    "neon"};
 
 cpu::InstructionSet choose_set(const char* wanted) {
   for (int index = kSetNames.size() - 1; index >= 0; --index) {
@@ -24,7 +25,7 @@ cpu::InstructionSet choose_set(const char* wanted) {
     if (wanted != nullptr) fail(Fault::kUnsupported, "this processor cannot run platform ", wanted);
   }
   fail(Fault::kInvalid, "platform \"", wanted,
-       "\" is not a CPU's (portable, avx2 or avx512; on Arm, portable or neon)");
+       "\" is not a CPU's (portable, avx2, avx512 or avx512vbmi; on Arm, portable or neon)");
 }
 
 class CpuDevice final : public Device {

@@ -13,5 +13,6 @@ target_sources(
           merge.cpp
           sets/avx2.cpp
           sets/avx512.cpp
+          sets/avx512_vbmi.cpp
           sets/neon.cpp
           sets/portable.cpp)

@@ -6,7 +6,7 @@
 
 namespace thrud::cpu {
 
-enum class InstructionSet : int32_t { kPortable, kAvx2, kAvx512, kNeon };
+enum class InstructionSet : int32_t { kPortable, kAvx2, kAvx512, kAvx512Vbmi, kNeon };
 
 // Whether this build has the set's kernels and this processor runs them.
 bool supports(InstructionSet set);

@@ -45,7 +45,9 @@ InstructionSet detect_best_set() {
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512vnni");
-  return avx512 ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
+  if (!avx512) return InstructionSet::kAvx2;
+  const bool vbmi = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni");
+  return vbmi ? InstructionSet::kAvx512Vbmi : InstructionSet::kAvx512;
 }
 
 }  // namespace
@@ -61,6 +63,7 @@ bool may_use_amx() {
 }
 
 const Kernels& kernels_for(InstructionSet set) {
+  if (set == InstructionSet::kAvx512Vbmi) return avx512_vbmi_kernels();
   if (set == InstructionSet::kAvx512) return avx512_kernels();
   return set == InstructionSet::kAvx2 ? avx2_kernels() : portable_kernels();
 }

@@ -69,9 +69,10 @@ struct Kernels {
 };
 
 const Kernels& portable_kernels();
-const Kernels& avx2_kernels();    // x86-64 only.
-const Kernels& avx512_kernels();  // x86-64 only.
-const Kernels& neon_kernels();    // aarch64 only.
+const Kernels& avx2_kernels();         // x86-64 only.
+const Kernels& avx512_kernels();       // x86-64 only.
+const Kernels& avx512_vbmi_kernels();  // x86-64 only.
+const Kernels& neon_kernels();         // aarch64 only.
 
 const Kernels& kernels_for(InstructionSet set);
 

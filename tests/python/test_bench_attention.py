@@ -232,7 +232,7 @@ def test_the_chart(command, made_up, tmp_path):
         (["--suite", "all"], "suite 'all' is not known"),
         (["--threads", "0"], "threads must be"),
         (["--device", "gpu"], "not cpu, cuda"),
-        (["--platform", "sse"], "portable, avx2 or avx512"),
+        (["--platform", "sse"], "portable, avx2, avx512 or avx512vbmi"),
         (["--json", "/no/such/folder/a.json"], "not a writable folder"),
     ],
 )

@@ -57,7 +57,9 @@ def attention(
     threads: Annotated[int | None, typer.Option(help="On the CPU, for Thrud and SDPA.")] = None,
     platform: Annotated[
         str | None,
-        typer.Option(help=f"portable, avx2, avx512, neon or a GPU's tiles: {choices.PLATFORMS}."),
+        typer.Option(
+            help=f"portable, avx2, avx512, avx512vbmi, neon or a GPU's tiles: {choices.PLATFORMS}."
+        ),
     ] = None,
     json: choices.GrowingJsonFile = None,
 ) -> None:

@@ -3,7 +3,7 @@
 
 #ifdef __x86_64__
 
-#include "cpu/linear/intrinsics.h"
+#include "cpu/intrinsics.h"
 
 THRUD_BEGIN_TARGET("avx2,fma,f16c")
 

@@ -18,7 +18,7 @@ const LinearKernel& kernel_for([[maybe_unused]] const LinearProblem& problem,
                                [[maybe_unused]] bool row_invariant) {
 #ifdef __x86_64__
   if (set == InstructionSet::kAvx2) return avx2_linear();
-  if (set == InstructionSet::kAvx512) {
+  if (set == InstructionSet::kAvx512 || set == InstructionSet::kAvx512Vbmi) {
     const bool pairs = problem.dtype == Dtype::kBf16 &&
                        values_per_scale_word(problem.weight.format) == 0 &&
                        __builtin_cpu_supports("avx512bf16");

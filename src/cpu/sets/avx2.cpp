@@ -68,19 +68,21 @@ struct Isa {
     return as<Words>(look_up(swap_middle_quarters(load<__m256i>(rows)), twice(order)));
   }
 
-  static Bytes repeat_byte(Words x, int byte) {
-    const __m128i lows = _mm_setr_epi8(0, 0, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10, 12, 12, 14, 14);
-    return as<Bytes>(look_up(raw(x), raw(as<Bytes>(twice(lows)) + static_cast<int8_t>(byte))));
+  static Shorts low_bytes(Bytes x) {
+    return as<Shorts>(_mm256_maddubs_epi16(_mm256_set1_epi16(1), raw(x)));
   }
 
-  static Bytes decode_e2m3(Bytes nibbles, Bytes lows, Bytes signs, Bytes bit) {
-    const auto negative_if_set = [&](Bytes bits) {
-      return _mm256_add_epi8(raw(bits & bit), _mm256_set1_epi8(0x7F));
-    };
-    const __m256i even = look_up(twice(load<__m128i>(kE2m3Eighths[0])), raw(nibbles));
-    const __m256i odd = look_up(twice(load<__m128i>(kE2m3Eighths[1])), raw(nibbles));
-    const __m256i magnitude = _mm256_blendv_epi8(even, odd, negative_if_set(lows));
-    return as<Bytes>(_mm256_sign_epi8(magnitude, negative_if_set(signs)));
+  static Bytes decode_e2m3(Words nibbles, Words pairs, Words j) {
+    // Two copies of a byte, which a shift by j leaves with the bits of codes j and j + 2 on top.
+    constexpr uint16_t kTwoCopies = 0x0401;
+    constexpr uint32_t kNeverZero = 0x01010101;  // A byte of 0 would clear the number, not keep it.
+    const auto lows = as<Words>((as<Halves>(pairs) & 0xFF) * kTwoCopies);
+    const auto signs = as<Words>((as<Halves>(pairs) >> 8) * kTwoCopies) | kNeverZero;
+    const __m256i index = raw(nibbles & 0x0F0F0F0F);
+    const __m256i even = look_up(twice(load<__m128i>(kE2m3Eighths[0])), index);
+    const __m256i odd = look_up(twice(load<__m128i>(kE2m3Eighths[1])), index);
+    const __m256i magnitude = _mm256_blendv_epi8(even, odd, raw(lows << j));
+    return as<Bytes>(_mm256_sign_epi8(magnitude, raw(signs << j)));
   }
 
  private:

@@ -1,115 +1,36 @@
-// AVX-512 with VNNI: Cascade Lake, Zen 4 and later. portable.cpp says what each operation does.
+// AVX-512 with VNNI, from Cascade Lake on. portable.cpp says what each operation does.
 #include "cpu/kernels.h"
 
 #ifdef __x86_64__
 
-// GCC 12 warns of the deliberately undefined vectors in its own header.
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
+#include "cpu/intrinsics.h"
 
 THRUD_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 #define THRUD_SET avx512
-#define THRUD_VECTOR_BYTES 64
-#include "cpu/vector/types.h"
+#include "cpu/sets/avx512.h"
 
 namespace thrud::cpu::avx512 {
 
-struct Isa {
-  static constexpr int kProductRows = 6;
-  static constexpr int kProductVectors = 4;
-  static constexpr int kProductCells = 1;
-  using SmallIntegerCells = Ints;
-
-  static Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
-
-  // Each lane of a and b is two int16. Adds both products to the lane's sum.
-  static Ints multiply_add(Ints a, Ints b, Ints sum) {
-    return as<Ints>(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b)));
-  }
-
-  static bool any_greater(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
-
-  static Ints round(Floats x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
-
-  // The lanes of a, then of b.
-  static Shorts narrow(Ints a, Ints b) {
-    const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
-    return as<Shorts>(_mm512_permutexvar_epi64(order, _mm512_packs_epi32(raw(a), raw(b))));
-  }
-
-  static Several<Floats, 2> split_fp16(Words pairs) {
-    const Words evens = (lane_numbers() & 7) * 0x00040004 + 0x00020000;
-    const Words order = evens + (lane_numbers() >> 3) * 0x00010001;
-    const __m512i sorted = _mm512_permutexvar_epi16(raw(order), raw(pairs));
-    return {_mm512_cvtph_ps(_mm512_castsi512_si256(sorted)),
-            _mm512_cvtph_ps(_mm512_extracti64x4_epi64(sorted, 1))};
-  }
-
-  static Several<Words, 4> load_columns(const uint8_t* rows, int64_t stride) {
-    Several<Words, 4> joined;
-    THRUD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const uint8_t* first = rows + stride * 4 * i;
-      __m512i four = _mm512_castsi128_si512(load<__m128i>(first));
-      four = _mm512_inserti32x4(four, load<__m128i>(first + stride), 1);
-      four = _mm512_inserti32x4(four, load<__m128i>(first + 2 * stride), 2);
-      joined.at[i] = as<Words>(_mm512_inserti32x4(four, load<__m128i>(first + 3 * stride), 3));
-    }
-    return columns_of(joined.at[0], joined.at[1], joined.at[2], joined.at[3]);
-  }
-
-  static Several<Words, 4> load_columns(const uint8_t* rows) {
-    return columns_of(load<Words>(rows), load<Words>(rows + 64), load<Words>(rows + 128),
-                      load<Words>(rows + 192));
-  }
-
+struct Isa : Avx512 {
   static Words load_row_pair(const uint8_t* rows) {
     const Words order = (lane_numbers() & 7) * 0x00010001 + 0x00080000;
     return as<Words>(
         _mm512_permutexvar_epi16(raw(order), _mm512_castsi256_si512(load<__m256i>(rows))));
   }
 
-  static Bytes repeat_byte(Words x, int byte) {
-    const Words lows = (lane_numbers() & 3) * 0x04040404 + 0x02020000;
-    return as<Bytes>(_mm512_shuffle_epi8(raw(x), raw(lows + 0x01010101U * byte)));
-  }
-
-  static Bytes decode_e2m3(Bytes nibbles, Bytes lows, Bytes signs, Bytes bit) {
+  static Bytes decode_e2m3(Words nibbles, Words pairs, Words j) {
+    const auto is_set = [&](int byte) {
+      const Words lows = (lane_numbers() & 3) * 0x04040404 + 0x02020000;
+      const __m512i twice = _mm512_shuffle_epi8(raw(pairs), raw(lows + 0x01010101U * byte));
+      return _mm512_test_epi8_mask(twice, raw(bits_of_codes(j)));
+    };
+    const __m512i index = raw(nibbles & 0x0F0F0F0F);
     const __m512i even = _mm512_broadcast_i32x4(load<__m128i>(kE2m3Eighths[0]));
     const __m512i odd = _mm512_broadcast_i32x4(load<__m128i>(kE2m3Eighths[1]));
     const __m512i magnitude =
-        _mm512_mask_shuffle_epi8(_mm512_shuffle_epi8(even, raw(nibbles)),
-                                 _mm512_test_epi8_mask(raw(lows), raw(bit)), odd, raw(nibbles));
-    return as<Bytes>(_mm512_mask_sub_epi8(magnitude, _mm512_test_epi8_mask(raw(signs), raw(bit)),
-                                          _mm512_setzero_si512(), magnitude));
-  }
-
- private:
-  template <class Vector>
-  static __m512i raw(Vector x) {
-    return as<__m512i>(x);
-  }
-
-  static Words pick(Words a, Words b, Words index) {
-    return as<Words>(_mm512_permutex2var_epi32(raw(a), raw(index), raw(b)));
-  }
-
-  // Each argument is four rows of four words.
-  static Several<Words, 4> columns_of(Words a, Words b, Words c, Words d) {
-    const Words two_columns = (lane_numbers() & 7) * 4 + (lane_numbers() >> 3);
-    const Words low_halves = (lane_numbers() & 7) + (lane_numbers() >> 3) * 16;
-    const Words upper01 = pick(a, b, two_columns);
-    const Words lower01 = pick(c, d, two_columns);
-    const Words upper23 = pick(a, b, two_columns + 2);
-    const Words lower23 = pick(c, d, two_columns + 2);
-    return {pick(upper01, lower01, low_halves), pick(upper01, lower01, low_halves + 8),
-            pick(upper23, lower23, low_halves), pick(upper23, lower23, low_halves + 8)};
+        _mm512_mask_shuffle_epi8(_mm512_shuffle_epi8(even, index), is_set(0), odd, index);
+    return as<Bytes>(_mm512_mask_sub_epi8(magnitude, is_set(1), _mm512_setzero_si512(), magnitude));
   }
 };
 

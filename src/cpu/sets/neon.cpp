@@ -77,12 +77,12 @@ struct Isa {
     return as<Words>(vzip1q_u16(row(0), row(1)));
   }
 
-  static Bytes repeat_byte(Words x, int byte) {
-    const auto bytes = as<Bytes>(x);
-    return byte == 0 ? vtrn1q_s8(bytes, bytes) : vtrn2q_s8(bytes, bytes);
-  }
+  static Shorts low_bytes(Bytes x) { return as<Shorts>(as<Halves>(x) << 8) >> 8; }
 
-  static Bytes decode_e2m3(Bytes nibbles, Bytes lows, Bytes signs, Bytes bit) {
+  static Bytes decode_e2m3(Words nibbles, Words pairs, Words j) {
+    const Bytes lows = vtrn1q_s8(as<Bytes>(pairs), as<Bytes>(pairs));
+    const Bytes signs = vtrn2q_s8(as<Bytes>(pairs), as<Bytes>(pairs));
+    const auto bit = as<Bytes>(bits_of_codes(j));
     const int8x16x2_t table = {{load<Bytes>(kE2m3Eighths[0]), load<Bytes>(kE2m3Eighths[1])}};
     const uint8x16_t index = vsliq_n_u8(as<uint8x16_t>(nibbles), vtstq_s8(lows, bit) & 1, 4);
     const Bytes magnitude = vqtbl2q_s8(table, index);

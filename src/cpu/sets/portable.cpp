@@ -68,19 +68,23 @@ struct Isa {
     return as<Words>(pairs);
   }
 
-  // Copies the low (0) or the high (1) byte of every 16 bits over the other.
-  static Bytes repeat_byte(Words x, int byte) {
-    const Words kept = x >> (8 * byte) & 0x00FF00FF;
-    return as<Bytes>(kept | kept << 8);
-  }
+  // The low byte of every 16 bits, with its sign extended.
+  static Shorts low_bytes(Bytes x) { return as<Shorts>(as<Halves>(x) << 8) >> 8; }
 
-  // Eight times the e2m3 numbers whose magnitudes' top four bits are `nibbles`. `bit` picks each
-  // one's lowest bit out of `lows`, and its sign out of `signs`.
-  static Bytes decode_e2m3(Bytes nibbles, Bytes lows, Bytes signs, Bytes bit) {
-    const Bytes code = nibbles + nibbles - ((lows & bit) != 0);
-    const Bytes past_four = (code - 24) & (code > 24);
-    const Bytes magnitude = code + ((code - 16) & (code > 16)) + past_four + past_four;
-    return (signs & bit) == 0 ? magnitude : -magnitude;
+  // Eight times e2m3 codes j and j + 2 of every 16-bit word (core/packed.h), in its two bytes. The
+  // low four bits of each byte of `nibbles` are its code's, and `pairs` is the words of chunk 2.
+  static Bytes decode_e2m3(Words nibbles, Words pairs, Words j) {
+    using Codes = uint8_t __attribute__((vector_size(kVectorBytes)));
+    const auto is_set = [&](int byte) {
+      const Words kept = pairs >> (8 * byte) & 0x00FF00FF;
+      const auto bit = as<Codes>(bits_of_codes(j));
+      return as<Codes>((as<Codes>(kept | kept << 8) & bit) == bit);
+    };
+    const Codes code = as<Codes>((nibbles & 0x0F0F0F0F) << 1) - is_set(0);
+    const auto at_least = [&](uint8_t floor) { return code > floor ? code : Codes{} + floor; };
+    // The step between numbers doubles at code 16, and again at 24.
+    const Codes magnitude = code + at_least(16) + at_least(24) + at_least(24) - 64;
+    return as<Bytes>((magnitude ^ is_set(1)) - is_set(1));
   }
 };
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cpu/vector/output.h"
+#include "cpu/vector/packed_codec.h"
+#include "cpu/vector/plain_codec.h"
 #include "cpu/vector/softmax.h"
 
 namespace thrud::cpu::THRUD_SET {
@@ -9,13 +11,15 @@ namespace thrud::cpu::THRUD_SET {
 // Lives in a worker's scratch. Channels are taken in groups of kPanelSize.
 //
 // A Codec unpacks one group of a tile into a panel of Cells. A stored number is its cell times
-// kCellValue, times its row's scale if kPacked. Unpacking prefetches at most kUnpackLines lines.
+// kCellValue, times its row's scale if kPacked. Unpacking fetches ahead kUnpackFetches times.
 template <class Codec>
 class alignas(kCacheLineBytes) PieceAttention {
  public:
   // NOLINTNEXTLINE(*-member-init): start_row sets up only the rows in use.
   PieceAttention(const AttentionProblem& problem, const Piece& piece)
-      : problem_(problem),
+      : key_lines_(problem.cache, Part::kKey),
+        value_lines_(problem.cache, Part::kValue),
+        problem_(problem),
         piece_(piece),
         codec_(problem.cache),
         rows_(piece.rows),
@@ -27,11 +31,11 @@ class alignas(kCacheLineBytes) PieceAttention {
     const Range reached = reach(problem_, piece_.request, piece_.first_row / problem_.group,
                                 (piece_.first_row + rows_ - 1) / problem_.group);
     if (reached.size() > 0) {
-      Tile tile = locate_tile(problem_, piece_, reached, piece_.tiles.begin);
+      Tile tiles[2];  // This one and the next, in turns.
+      tiles[piece_.tiles.begin % 2] = locate_tile(problem_, piece_, reached, piece_.tiles.begin);
       for (int index = piece_.tiles.begin; index < piece_.tiles.end; ++index) {
-        const Tile next = locate_tile(problem_, piece_, reached, index + 1);
-        add_tile(tile, next, index * kTileTokens);
-        tile = next;
+        tiles[(index + 1) % 2] = locate_tile(problem_, piece_, reached, index + 1);
+        add_tile(tiles[index % 2], tiles[(index + 1) % 2], index * kTileTokens);
       }
     }
     for (int row = 0; row < rows_; ++row) finish_row(row, partials);
@@ -41,24 +45,22 @@ class alignas(kCacheLineBytes) PieceAttention {
   using Cells = typename Codec::Cells;
   static constexpr int kMaxGroups = kMaxHeadDim / kPanelSize;
 
-  // The cache lines prefetched during one product, and during all the work on a group of K or of V.
-  static constexpr int kProductLines = kDepth<Cells>;
-  static constexpr int kGroupLines = Codec::kUnpackLines + kProductLines;
-  static_assert(2 * kMaxGroups * kGroupLines <= LineList::kCapacity);
-
   void add_tile(const Tile& tile, const Tile& next, int start) {
     const uint64_t seen = make_masks(start);
     if (seen == 0) return;
-    Lookahead ahead =
-        lines_.list(problem_.cache, next, (key_groups_ + value_groups_) * kGroupLines);
+    const int group_fetches = Codec::kUnpackFetches + product_fetches<Cells>(rows_);
+
+    Lookahead next_keys(next.keys, key_lines_, key_groups_ * group_fetches + rows_);
     for (int group = 0; group < key_groups_; ++group) {
-      codec_.unpack_keys(tile, group, panel_, ahead.take(Codec::kUnpackLines));
-      add_product(queries_[group], rows_, panel_, scores_, ahead.take(kProductLines));
+      codec_.unpack_keys(tile, group, panel_, next_keys);
+      add_product(queries_[group], rows_, panel_, scores_, next_keys);
     }
-    weigh_scores(tile, start);
+    weigh_scores(tile, start, next_keys);
+
+    Lookahead next_values(next.values, value_lines_, value_groups_ * group_fetches);
     for (int group = 0; group < value_groups_; ++group) {
-      codec_.unpack_values(tile, group, seen, panel_, ahead.take(Codec::kUnpackLines));
-      add_product(weights_, rows_, panel_, numerators_[group], ahead.take(kProductLines));
+      codec_.unpack_values(tile, group, seen, panel_, next_values);
+      add_product(weights_, rows_, panel_, numerators_[group], next_values);
     }
   }
 
@@ -73,13 +75,13 @@ class alignas(kCacheLineBytes) PieceAttention {
   }
 
   // Turns the scores into weights, and leaves them 0 for the next tile.
-  void weigh_scores(const Tile& tile, int start) {
+  void weigh_scores(const Tile& tile, int start, Lookahead& ahead) {
     Strip key_scales;
     Strip value_scales;
     if constexpr (Codec::kPacked) codec_.load_scales(tile, key_scales, value_scales);
     for (int row = 0; row < rows_; ++row) {
+      ahead.fetch();
       Strip strip = scores_[row];
-      scores_[row] = {};
       if constexpr (Codec::kPacked) multiply(strip, key_scales);
       if (problem_.softcap != 0) cap_logits(strip, shifts_[row], problem_.softcap);
       if (problem_.rare.alibi_slopes != nullptr) add_alibi(strip, row, start);
@@ -90,7 +92,12 @@ class alignas(kCacheLineBytes) PieceAttention {
         multiply(strip, value_scales);
         fill_hidden(strip, masks_[row], 0);  // A hidden token's scale may be NaN.
       }
-      pack(strip, weights_[row]);
+      scores_[row] = strip;
+    }
+    // In a loop of its own, since the processor overlaps two short chains better than a long one.
+    for (int row = 0; row < rows_; ++row) {
+      pack(scores_[row], weights_[row]);
+      scores_[row] = {};
     }
   }
 
@@ -165,7 +172,8 @@ class alignas(kCacheLineBytes) PieceAttention {
   Strip numerators_[kMaxGroups][kRowTile];
   Softmax softmax_[kRowTile];
   Visible visible_[kRowTile];
-  LineList lines_;
+  BlockLines key_lines_;
+  BlockLines value_lines_;
   uint64_t masks_[kRowTile];
   float shifts_[kRowTile];
 
@@ -176,5 +184,14 @@ class alignas(kCacheLineBytes) PieceAttention {
   int key_groups_;
   int value_groups_;
 };
+
+inline constexpr int64_t kScratchBytes = sizeof(PieceAttention<PlainCodec<Format::kBf16>>);
+
+template <class Codec>
+void attend_with(const AttentionProblem& problem, const Piece& piece, const Partials& partials,
+                 void* scratch) {
+  static_assert(sizeof(PieceAttention<Codec>) <= kScratchBytes);
+  (new (scratch) PieceAttention<Codec>(problem, piece))->run(partials);
+}
 
 }  // namespace thrud::cpu::THRUD_SET

@@ -67,7 +67,7 @@ THRUD_INLINE void add_register_tile(const Operand<Bytes>* left, const Panel<Byte
                                     int first_vector, Strip* out, Lookahead& ahead) {
   for (int first = first_vector; first < first_vector + Isa::kProductVectors;
        first += kByteVectors) {
-    ahead.fetch(kDepth<Bytes> * kByteVectors / kStripVectors);
+    if (first % (kStripVectors / kPassFetches<Bytes>) == 0) ahead.fetch();
     ByteSums<kRows> sums;
     THRUD_PRAGMA(GCC unroll 1)
     for (int step = 0; step < kDepth<Bytes> / kLanes; ++step) sums.add(left, panel, step, first);

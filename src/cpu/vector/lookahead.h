@@ -1,67 +1,61 @@
 // Prefetches the next tile while this one is worked on.
 //
 // Pages are scattered, so the processor cannot guess them, and it stalls on a burst of prefetches.
-// So the tile's cache lines are listed in order, and the inner loops each ask for the next few.
+// So the inner loops ask for a few lines at a time, evenly over the work on a tile. They take the
+// tile's blocks side by side, because misses in the TLB then overlap.
 #pragma once
 
 #include "cpu/vector/tile.h"
 
 namespace thrud::cpu::THRUD_SET {
 
-// A place in a LineList.
-class Lookahead {
+// Where the cache lines of a block's keys or values lie, from their start.
+class BlockLines {
  public:
-  explicit Lookahead(const uint8_t* const* lines) : next_(lines) {}
-
-  THRUD_INLINE void fetch(int count) {
-    THRUD_UNROLL
-    for (int i = 0; i < count; ++i) __builtin_prefetch(*next_++);
-  }
-
-  // Leaves the next `count` lines to whoever gets the result.
-  Lookahead take(int count) { return Lookahead(std::exchange(next_, next_ + count)); }
-
- private:
-  const uint8_t* const* next_;
-};
-
-class LineList {
- public:
-  static constexpr int kCapacity =
-      kTileBlocks * block_layout(Format::kBf16, kHead512).bytes() / kCacheLineBytes;
-
-  // `count` is how many lines the loops will ask for, which may be more than the tile has.
-  Lookahead list(const Cache& cache, const Tile& tile, int count) {
+  // NOLINTNEXTLINE(*-member-init): only count_ offsets are read.
+  BlockLines(const Cache& cache, Part part) {
     const BlockLayout layout = cache.block();
-    const uint8_t** end = lines_;
-    for (int block = 0; block < kTileBlocks; ++block) {
-      if (format_info(cache.format).packed) {
-        end = add_run(end, tile.keys.at[block], layout.bytes());
-      } else {
-        end = add_rows(end, tile.keys.at[block], layout.key_bytes, cache.keys.token_stride);
-        end = add_rows(end, tile.values.at[block], layout.value_bytes, cache.values.token_stride);
+    const int bytes = part == Part::kKey ? layout.values_at() : layout.value_bytes;
+    const int64_t stride = cache.side(part).token_stride;
+    const bool one_run = format_info(cache.format).packed || stride * kBlockTokens == bytes;
+    const int runs = one_run ? 1 : kBlockTokens;
+    for (int run = 0; run < runs; ++run) {
+      for (int at = 0; at < bytes / runs; at += kCacheLineBytes) {
+        offsets_[count_++] = run * stride + at;
       }
     }
-    while (end < lines_ + count) *end++ = tile.keys.at[0];
-    return Lookahead(lines_);
+  }
+
+  [[nodiscard]] int count() const { return count_; }
+  [[nodiscard]] const int64_t* offsets() const { return offsets_; }
+
+ private:
+  int64_t offsets_[block_layout(Format::kBf16, kHead512).key_bytes / kCacheLineBytes];
+  int count_ = 0;
+};
+
+class Lookahead {
+ public:
+  // Spreads the lines over `fetches` calls of fetch(), and no more may be made.
+  Lookahead(const Blocks& blocks, const BlockLines& lines, int fetches)
+      : blocks_(blocks), offsets_(lines.offsets()), step_(lines.count() * kOneLine / fetches) {}
+
+  // Asks for one line of each block.
+  THRUD_INLINE void fetch() {
+    constexpr int kSecondLevel = 2;  // It can wait for more lines at once than the first level.
+    const int64_t offset = offsets_[place_ / kOneLine];
+    place_ += step_;
+    THRUD_UNROLL
+    for (const uint8_t* block : blocks_.at) __builtin_prefetch(block + offset, 0, kSecondLevel);
   }
 
  private:
-  static const uint8_t** add_run(const uint8_t** end, const uint8_t* run, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += kCacheLineBytes) *end++ = run + at;
-    return end;
-  }
+  static constexpr uint32_t kOneLine = 1 << 16;  // The place and its step are in fixed point.
 
-  static const uint8_t** add_rows(const uint8_t** end, const uint8_t* block, int64_t bytes,
-                                  int64_t stride) {
-    if (stride * kBlockTokens == bytes) return add_run(end, block, bytes);
-    for (int token = 0; token < kBlockTokens; ++token) {
-      end = add_run(end, block + token * stride, bytes / kBlockTokens);
-    }
-    return end;
-  }
-
-  const uint8_t* lines_[kCapacity];
+  const Blocks& blocks_;
+  const int64_t* offsets_;
+  uint32_t step_;
+  uint32_t place_ = 0;
 };
 
 }  // namespace thrud::cpu::THRUD_SET

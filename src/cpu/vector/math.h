@@ -47,18 +47,28 @@ THRUD_INLINE float sum_of_lanes(Floats x) {
   return x[0];
 }
 
-// e^x for x under 88, to a few parts in a million. Exactly 1 at 0, and 0 below -88. Keeps a NaN.
-THRUD_INLINE Floats exponential(Floats x) {
-  constexpr float kBiasedUnitSteps = 0x1.8p23F + 127;  // Leaves a float's exponent in the low bits.
-  const Floats power = larger(splat(-127.0F), x * kLog2E);
-  const Floats whole = power + kBiasedUnitSteps;
-  const Floats fraction = power - (whole - kBiasedUnitSteps);
+// 2^x for x from -1/2 to 1/2.
+THRUD_INLINE Floats two_to_the_fraction(Floats x) {
   Floats y = splat(9.5828528e-3F);
-  y = Isa::multiply_add(y, fraction, splat(5.5906426e-2F));
-  y = Isa::multiply_add(y, fraction, splat(2.4024099e-1F));
-  y = Isa::multiply_add(y, fraction, splat(6.9312419e-1F));
-  y = Isa::multiply_add(y, fraction, splat(1.0F));
-  return y * as<Floats>(as<Words>(whole) << 23);
+  y = Isa::multiply_add(y, x, splat(5.5906426e-2F));
+  y = Isa::multiply_add(y, x, splat(2.4024099e-1F));
+  y = Isa::multiply_add(y, x, splat(6.9312419e-1F));
+  return Isa::multiply_add(y, x, splat(1.0F));
+}
+
+// e^x for x under 88, to a few parts in a million. Exactly 1 at 0, and 0 below -88. Keeps a NaN.
+template <class Set = Isa>
+THRUD_INLINE Floats exponential(Floats x) {
+  if constexpr (requires { Set::split_whole(x); }) {
+    const auto [whole, fraction] = Set::split_whole(x * kLog2E).at;
+    return Set::times_two_to_the(two_to_the_fraction(fraction), whole);
+  } else {
+    constexpr float kBiasedUnitSteps = 0x1.8p23F + 127;  // Leaves an exponent in the low bits.
+    const Floats power = larger(splat(-127.0F), x * kLog2E);
+    const Floats whole = power + kBiasedUnitSteps;
+    const Floats fraction = power - (whole - kBiasedUnitSteps);
+    return two_to_the_fraction(fraction) * as<Floats>(as<Words>(whole) << 23);
+  }
 }
 
 THRUD_INLINE Floats hyperbolic_tangent(Floats x) {

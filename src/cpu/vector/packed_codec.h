@@ -13,7 +13,7 @@ class PackedCodec {
   using Cells = Isa::SmallIntegerCells;
   static constexpr bool kPacked = true;
   static constexpr float kCellValue = 1.0F / 8;
-  static constexpr int kUnpackLines = 32;
+  static constexpr int kUnpackFetches = 2 * kTileBlocks;
 
   // NOLINTNEXTLINE(*-member-init): widened_ is written before it is read.
   explicit PackedCodec(const Cache& cache)
@@ -33,19 +33,18 @@ class PackedCodec {
   }
 
   // A lane is a token, and a cell two channels.
-  void unpack_keys(const Tile& tile, int group, Panel<Cells>& panel, Lookahead ahead) {
+  void unpack_keys(const Tile& tile, int group, Panel<Cells>& panel, Lookahead& ahead) {
     const Blocks blocks = whole_group<KeyCode>(tile.keys, stored_.key_dim, group);
     for (int i = 0; i < kStripVectors; ++i) {
-      const int offset = i * kLanes % kBlockTokens * packed::kChunkRowBytes;
-      const uint8_t* codes = blocks.at[i * kLanes / kBlockTokens] + offset;
+      const uint8_t* codes = row_of(blocks, int64_t{i} * kLanes);
       Several<Words, 4> pairs{};
       if constexpr (KeyCode::kChunks == 3) pairs = Isa::load_columns(codes + kPairsAt);
       THRUD_UNROLL
       for (int half = 0; half < 2; ++half) {
+        if (i * kLanes % kBlockTokens == 0) ahead.fetch();
         const auto nibbles = Isa::load_columns(codes + int64_t{half} * packed::kChunkBytes);
         THRUD_UNROLL
         for (int word = 0; word < 4; ++word) {
-          if (i * kLanes % kBlockTokens == 0) ahead.fetch(1);
           THRUD_UNROLL
           for (int j = 4 * half; j < 4 * half + 2; ++j) {
             const auto cells = decode(KeyCode{}, nibbles.at[word], pairs.at[word], Words{} + j);
@@ -60,17 +59,17 @@ class PackedCodec {
   // A lane is a channel, and a cell two tokens. Any bytes give finite numbers, so tokens that no
   // row sees need no care.
   void unpack_values(const Tile& tile, int group, uint64_t /*seen*/, Panel<Cells>& panel,
-                     Lookahead ahead) {
+                     Lookahead& ahead) {
     const Blocks blocks = whole_group<ValueCode>(tile.values, stored_.value_dim, group);
-    for (int block = 0; block < kTileBlocks; ++block) {
-      for (int token = 0; token < kBlockTokens; token += 2) {
-        const int offset = token * packed::kChunkRowBytes;
-        ahead.fetch(1);
-        const auto row = decode_token_pair(blocks.at[block] + offset);
+    for (int first = 0; first < kTileTokens; first += kFetchTokens) {
+      ahead.fetch();
+      const uint8_t* codes = row_of(blocks, first);
+      THRUD_PRAGMA(GCC unroll 1)
+      for (int token = 0; token < kFetchTokens; token += 2) {
+        const auto row = decode_token_pair(codes + int64_t{token} * packed::kChunkRowBytes);
         THRUD_UNROLL
-        for (int i = 0; i < kStripVectors; ++i) {
-          put_pairs(panel, (block * kBlockTokens + token) / 2, i, row.at[i]);
-        }
+        for (int i = 0; i < kStripVectors; ++i)
+          put_pairs(panel, first / 2 + token / 2, i, row.at[i]);
       }
     }
   }
@@ -79,6 +78,11 @@ class PackedCodec {
   using KeyCode = packed::CodeOf<kFormat, Part::kKey>;
   using ValueCode = packed::CodeOf<kFormat, Part::kValue>;
   static constexpr int kPairsAt = 2 * packed::kChunkBytes;
+  static constexpr int kFetchTokens = kTileTokens / kUnpackFetches;
+
+  THRUD_INLINE static const uint8_t* row_of(const Blocks& blocks, size_t token) {
+    return blocks.at[token / kBlockTokens] + token % kBlockTokens * packed::kChunkRowBytes;
+  }
 
   // Where a group lies in each block. A half group is first copied into the layout of a whole one.
   // Its added channels are finite, and meet zeros in q or are dropped from the output.
@@ -115,10 +119,8 @@ class PackedCodec {
   // pass over bytes decodes both.
   THRUD_INLINE static Several<Ints, 2> decode(packed::E2m3 /*code*/, Words nibbles, Words pairs,
                                               Words j) {
-    const auto bytes = as<Halves>(
-        Isa::decode_e2m3(as<Bytes>(nibbles >> (j % 4 * 4) & 0x0F0F0F0F), Isa::repeat_byte(pairs, 0),
-                         Isa::repeat_byte(pairs, 1), as<Bytes>((Words{} + 0x20802080) >> j)));
-    return {as<Ints>(as<Shorts>(bytes << 8) >> 8), as<Ints>(as<Shorts>(bytes) >> 8)};
+    const Bytes bytes = Isa::decode_e2m3(nibbles >> (j % 4 * 4), pairs, j);
+    return {as<Ints>(Isa::low_bytes(bytes)), as<Ints>(as<Shorts>(bytes) >> 8)};
   }
 
   THRUD_INLINE static Several<Ints, 2> decode(packed::Int4 /*code*/, Words nibbles, Words /*pairs*/,

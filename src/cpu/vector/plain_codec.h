@@ -12,7 +12,7 @@ class PlainCodec {
   using Cells = Floats;
   static constexpr bool kPacked = false;
   static constexpr float kCellValue = kFormat == Format::kFp8 ? 256 : 1;
-  static constexpr int kUnpackLines = kFormat == Format::kFp8 ? 0 : 64;
+  static constexpr int kUnpackFetches = kFormat == Format::kFp8 ? 8 : 16;
 
   // NOLINTNEXTLINE(*-member-init): widened_ is written before it is read.
   explicit PlainCodec(const Cache& cache) : cache_(cache) {}
@@ -25,12 +25,12 @@ class PlainCodec {
   }
 
   // A lane is a token.
-  void unpack_keys(const Tile& tile, int group, Panel<Floats>& panel, Lookahead ahead) {
+  void unpack_keys(const Tile& tile, int group, Panel<Floats>& panel, Lookahead& ahead) {
     const Group keys = whole_group(tile.keys, Part::kKey, group);
     for (int i = 0; i < kStripVectors; ++i) {
       const uint8_t* rows = keys.row(i * kLanes);
       for (int first = 0; first < kGroupWords; first += 4) {
-        ahead.fetch(kUnpackLines / (kStripVectors * kGroupWords / 4));
+        if ((i * kGroupWords + first) % kFetchWords == 0) ahead.fetch();
         const auto words = Isa::load_columns(rows + int64_t{4} * first, keys.token_stride);
         THRUD_UNROLL
         for (int word = 0; word < 4; ++word) {
@@ -46,10 +46,10 @@ class PlainCodec {
 
   // A lane is a channel. A token that no row sees may hold a NaN, and becomes 0.
   void unpack_values(const Tile& tile, int group, uint64_t seen, Panel<Floats>& panel,
-                     Lookahead ahead) {
+                     Lookahead& ahead) {
     const Group values = whole_group(tile.values, Part::kValue, group);
     for (int token = 0; token < kTileTokens; ++token) {
-      ahead.fetch(kUnpackLines / kTileTokens);
+      if (token % (kTileTokens / kUnpackFetches) == 0) ahead.fetch();
       const uint8_t* row = (seen >> token & 1) != 0 ? values.row(token) : kZeros;
       THRUD_UNROLL
       for (int i = 0; i < kStripVectors; i += kWordChannels, row += kVectorBytes) {
@@ -63,6 +63,7 @@ class PlainCodec {
  private:
   static constexpr int kWordChannels = 32 / bits_of(format_info(kFormat).keys);
   static constexpr int kGroupWords = kPanelSize / kWordChannels;
+  static constexpr int kFetchWords = kStripVectors * kGroupWords / kUnpackFetches;
   static constexpr int64_t kGroupBytes = int64_t{4} * kGroupWords;
   static constexpr uint8_t kZeros[kGroupBytes] = {};
 

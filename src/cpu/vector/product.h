@@ -71,16 +71,26 @@ THRUD_INLINE void pack(const Strip& strip, Operand<Ints>& operand, float largest
   operand.unit = range[0] * (1 / largest_cell);
 }
 
+// How often a product fetches ahead for each Isa::kProductRows rows.
+template <class Cells>
+inline constexpr int kPassFetches = std::is_same_v<Cells, Floats> ? 16 : 4;
+
+template <class Cells>
+int product_fetches(int rows) {
+  return ceil_div(rows, Isa::kProductRows) * kPassFetches<Cells>;
+}
+
 template <int kRows, class Cells>
 THRUD_INLINE void add_register_tile(const Operand<Cells>* left, const Panel<Cells>& panel,
                                     int first_vector, Strip* out, Lookahead& ahead) {
-  // The tiles across a strip share its prefetches, which spreads them evenly.
+  // The register tiles across a strip share its fetches.
   constexpr int kTilesAcross = kStripVectors / Isa::kProductVectors;
+  constexpr int kFetchCells = kDepth<Cells> * kTilesAcross / kPassFetches<Cells>;
   Cells sums[kRows][Isa::kProductVectors] = {};
-  for (int first = 0; first < kDepth<Cells>; first += kTilesAcross) {
-    ahead.fetch(1);
+  for (int first = 0; first < kDepth<Cells>; first += kFetchCells) {
+    ahead.fetch();
     THRUD_PRAGMA(GCC unroll Isa::kProductCells)
-    for (int cell = first; cell < first + kTilesAcross; ++cell) {
+    for (int cell = first; cell < first + kFetchCells; ++cell) {
       THRUD_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const Cells x = left[row].broadcast(cell);
@@ -102,15 +112,20 @@ THRUD_INLINE void add_register_tile(const Operand<Cells>* left, const Panel<Cell
   }
 }
 
-// out += left x panel. A row's result does not depend on the other rows. Prefetches kDepth lines.
+template <int kRows, class Cells>
+__attribute__((noinline)) void add_rows(const Operand<Cells>* left, const Panel<Cells>& panel,
+                                        Strip* out, Lookahead& ahead) {
+  for (int first = 0; first < kStripVectors; first += Isa::kProductVectors) {
+    add_register_tile<kRows>(left, panel, first, out, ahead);
+  }
+}
+
+// out += left x panel. A row's result does not depend on the other rows.
 template <class Cells, int kRows = Isa::kProductRows>
-__attribute__((noinline)) void add_product(const Operand<Cells>* left, int rows,
-                                           const Panel<Cells>& panel, Strip* out, Lookahead ahead) {
+THRUD_INLINE void add_product(const Operand<Cells>* left, int rows, const Panel<Cells>& panel,
+                              Strip* out, Lookahead& ahead) {
   for (; rows >= kRows; rows -= kRows, left += kRows, out += kRows) {
-    Lookahead lines = ahead;
-    for (int first = 0; first < kStripVectors; first += Isa::kProductVectors) {
-      add_register_tile<kRows>(left, panel, first, out, lines);
-    }
+    add_rows<kRows>(left, panel, out, ahead);
   }
   if constexpr (kRows > 1) {
     if (rows > 0) add_product<Cells, kRows - 1>(left, rows, panel, out, ahead);

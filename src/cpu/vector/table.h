@@ -4,19 +4,8 @@
 #include "cpu/vector/append.h"
 #include "cpu/vector/attend.h"
 #include "cpu/vector/expand.h"
-#include "cpu/vector/packed_codec.h"
-#include "cpu/vector/plain_codec.h"
 
 namespace thrud::cpu::THRUD_SET {
-
-inline constexpr int64_t kScratchBytes = sizeof(PieceAttention<PlainCodec<Format::kBf16>>);
-
-template <class Codec>
-void attend_with(const AttentionProblem& problem, const Piece& piece, const Partials& partials,
-                 void* scratch) {
-  static_assert(sizeof(PieceAttention<Codec>) <= kScratchBytes);
-  (new (scratch) PieceAttention<Codec>(problem, piece))->run(partials);
-}
 
 inline void attend(const AttentionProblem& problem, const Piece& piece, const Partials& partials,
                    void* scratch) {

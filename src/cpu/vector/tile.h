@@ -25,8 +25,9 @@ inline Tile locate_tile(const AttentionProblem& problem, const Piece& piece, Ran
   for (int block = 0; block < kTileBlocks; ++block) {
     const int position =
         clamped(index * kTileTokens + block * kBlockTokens, reached.begin, reached.end - 1);
-    const int page = pages[position / cache.page_size];
-    const int block_in_page = position % cache.page_size / kBlockTokens;
+    const int page_index = position / kBlockTokens / cache.page_blocks;
+    const int block_in_page = position / kBlockTokens - page_index * cache.page_blocks;
+    const int page = pages[page_index];
     tile.keys.at[block] = cache.keys.block(page, piece.head, block_in_page);
     tile.values.at[block] = cache.values.block(page, piece.head, block_in_page);
   }

@@ -48,6 +48,9 @@ THRUD_INLINE Floats select(uint64_t bits, Floats set, Floats clear) {
   return (lane_bits & static_cast<uint32_t>(bits)) == 0 ? clear : set;
 }
 
+// In a byte of e2m3's chunk 2, the bit of code j and the bit of code j + 2, in turns.
+THRUD_INLINE Words bits_of_codes(Words j) { return (Words{} + 0x20802080) >> j; }
+
 // Eight times the magnitude of each e2m3 code, by its top four bits, for a lowest bit of 0 and 1.
 inline constexpr int8_t kE2m3Eighths[2][16] = {
     {0, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56},

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <span>
+#include <string_view>
 
 #include "support/gpu.h"
 
@@ -18,14 +19,22 @@ constexpr Device kDevices[] = {{THRUD_DEVICE_CPU, "portable"},
 #else
                                {THRUD_DEVICE_CPU, "avx2"},
                                {THRUD_DEVICE_CPU, "avx512"},
+                               {THRUD_DEVICE_CPU, "avx512vbmi"},
 #endif
                                {THRUD_DEVICE_CUDA}};
+
+// With plain formats, avx512vbmi runs avx512's code.
+bool has_own_kernels(const Device& device, thrud_format format) {
+  return device.is_gpu() || std::string_view(device.platform) != "avx512vbmi" ||
+         thrud_format_is_packed(format);
+}
 
 std::vector<Target> targets_where(const std::function<bool(const Target&)>& wanted) {
   std::vector<Target> targets;
   for (const Device& device : kDevices) {
     for (thrud_format format = 0; format < thrud_format_count(); ++format) {
-      if (wanted({device, format})) targets.push_back({device, format});
+      if (has_own_kernels(device, format) && wanted({device, format}))
+        targets.push_back({device, format});
     }
   }
   return targets;
