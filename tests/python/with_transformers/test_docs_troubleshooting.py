@@ -27,7 +27,7 @@ def assert_listed(error, expected):
         ("generate . Hello", "no config.json"),
         ("plan novel", "no model type"),
         ("bench attention --json novel/config.json", "it exists"),
-        ("serve ./phi3 --dry-run", "cannot serve"),
+        ("serve ./deepseek_v3 --dry-run", "cannot serve"),
         ("serve ./llama --kv-cache-dtype fp6 --dry-run", "vLLM's name"),
         ("serve ./llama --kv fp6 --attention-backend FLASH_ATTN --dry-run", "only Thrud reads"),
         ("THRUD_DISABLE=1 serve ./llama --dry-run", "switches Thrud off"),
@@ -36,7 +36,7 @@ def assert_listed(error, expected):
 )
 def test_a_commands_message_is_listed(line, expected, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for name in "novel", "phi3", "llama":
+    for name in "novel", "deepseek_v3", "llama":
         Path(name).mkdir()
         Path(name, "config.json").write_text(f'{{"model_type": "{name}"}}')
     words = line.split()
