@@ -1,12 +1,14 @@
-"""Prints the tables of docs/accuracy.md: `measure_accuracy.py smollm2|outliers|gpt2|8k`."""
+"""Prints the tables of docs/accuracy.md: `measure_accuracy.py smollm2|outliers|values|gpt2|8k`."""
 
 import sys
+from dataclasses import replace
 
 import torch
 from sample_models import DATA, GPT2, SMOLLM2, hub_model, transformers
-from test_accuracy import TOKENS, add_outliers, stock_fp8_attention
+from test_accuracy import TOKENS, add_outliers, add_value_outliers, stock_fp8_attention
 
 import thrud
+from thrud.integrations.transformers.attention import STORAGE
 from thrud.tools.accuracy import scaled_fp8
 from thrud.tools.accuracy.report import Passage, Request
 from thrud.tools.accuracy.with_transformers import compare, twin
@@ -61,6 +63,23 @@ def contestants(stock, tokenizer, *, with_rivals):
     return models
 
 
+def storages(model):
+    return {module: vars(module)[STORAGE] for module in model.modules() if STORAGE in vars(module)}
+
+
+def heads_with_a_value_gain(model):
+    gains = [storage.calibration.value_gain for storage in storages(model).values()]
+    return sum(int((gain != 1).any(dim=1).sum()) for gain in gains if gain is not None)
+
+
+def without_value_gain(model):
+    model = twin(model)
+    for module, storage in storages(model).items():
+        keys = thrud.Calibration(storage.calibration.offset, storage.calibration.gain)
+        setattr(module, STORAGE, replace(storage, calibration=keys))
+    return model
+
+
 def readings(case, tokenizer):
     """Each text's tokens, with the passages of it to score."""
     if case == "8k":
@@ -83,7 +102,12 @@ def main(case):
         stock, tokenizer = hub_model(SMOLLM2, max_position_embeddings=131072)
     if case == "outliers":
         add_outliers(stock)
+    if case == "values":
+        add_value_outliers(stock)
     models = contestants(stock, tokenizer, with_rivals=case in ("smollm2", "gpt2"))
+    print("heads with a value gain:", gained := heads_with_a_value_gain(models["fp6"]))
+    for format in filter(thrud.is_packed, thrud.formats()) if gained else ():
+        models[f"{format}, no value gain"] = without_value_gain(models[format])
     scores = [compare(stock, models, *reading) for reading in readings(case, tokenizer)]
     kl = {
         name: torch.tensor([[score.mean_kl for score in text[name].values()] for text in scores])

@@ -1,5 +1,7 @@
 """Packed formats against stock fp8, by KL from the float32 model. `pytest -s` prints it."""
 
+import functools
+
 import pytest
 import torch
 from sample_models import DATA, SMOLLM2, hub_model, transformers
@@ -10,6 +12,7 @@ TOKENS = 400
 STARTS = (0, 90_000)
 TEXTS = ("prose", "code")
 OUTLIER_CHANNELS = (3, 17, 30)  # And the three that RoPE pairs with them.
+VALUE_OUTLIER_CHANNELS = (3, 40)
 OUTLIER_GAIN = 50
 
 # The most that a format's KL may be, over stock fp8's, with texts and positions summed.
@@ -30,6 +33,16 @@ def add_outliers(model):
     for layer in model.model.layers:
         layer.self_attn.k_proj.weight.unflatten(0, (-1, 64)).mul_(gain.view(64, 1))
         layer.self_attn.q_proj.weight.unflatten(0, (-1, 64)).div_(gain.view(64, 1))
+
+
+@torch.no_grad()
+def add_value_outliers(model):
+    """Scales two V channels of every head up, and the columns that read them down."""
+    gain = torch.ones(64)
+    gain[list(VALUE_OUTLIER_CHANNELS)] = OUTLIER_GAIN
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.unflatten(0, (-1, 64)).mul_(gain.view(64, 1))
+        layer.self_attn.o_proj.weight.unflatten(1, (-1, 64)).div_(gain)
 
 
 @torch.no_grad()
@@ -54,17 +67,39 @@ def exact():
     return dict(log_probabilities(*hub_model(SMOLLM2, max_position_embeddings=131072)))
 
 
-@pytest.mark.parametrize("outliers", [False, True], ids=["plain", "outliers"])
-def test_kl_over_stock_fp8s_is_within_each_formats_limit(exact, outliers):
+def altered_model(alter, **settings):
+    model, tokenizer = hub_model(SMOLLM2, max_position_embeddings=131072, **settings)
+    if alter:
+        alter(model)
+    return model, tokenizer
+
+
+@pytest.fixture(scope="module")
+def packed_kl(exact):
+    """Each format's KL on an altered model. It is measured once, for all tests."""
+
+    @functools.cache
+    def measure(alter):
+        model, tokenizer = altered_model(alter)
+        return {name: mean_kl(exact, thrud.enable(model, name), tokenizer) for name in LIMITS}
+
+    return measure
+
+
+def test_outliers_in_v_cost_each_format_under_a_fifth(packed_kl):
+    for name in LIMITS:
+        plain, planted = (sum(packed_kl(x)[name].values()) for x in (None, add_value_outliers))
+        print(f"\n{name}: {planted / plain:.3f} times the KL without outliers")
+        assert planted == pytest.approx(plain, rel=0.2), name
+        assert planted != plain
+
+
+@pytest.mark.parametrize("alter", [None, add_outliers], ids=["plain", "outliers"])
+def test_kl_over_stock_fp8s_is_within_each_formats_limit(exact, packed_kl, alter):
     transformers.AttentionInterface.register("stock_fp8", stock_fp8_attention)
-    model, tokenizer = hub_model(
-        SMOLLM2, max_position_embeddings=131072, attn_implementation="stock_fp8"
-    )
-    if outliers:
-        add_outliers(model)
-    fp8 = mean_kl(exact, model, tokenizer)
+    fp8 = mean_kl(exact, *altered_model(alter, attn_implementation="stock_fp8"))
     assert max(fp8.values()) < 0.1, "the outliers have changed the model's function"
-    kl = {name: mean_kl(exact, thrud.enable(model, name), tokenizer) for name in LIMITS}
+    kl = packed_kl(alter)
     ratios = {name: sum(kl[name].values()) / sum(fp8.values()) for name in LIMITS}
 
     for case in exact:
