@@ -26,7 +26,7 @@ def read(path):
     return CalibrationFile(path).layer("layers.3", kv_heads=2, head_dim=64)
 
 
-def test_what_is_written_is_version_1(path, tmp_path):
+def test_a_version_1_file_written_again_keeps_its_fingerprint(path, tmp_path):
     calibration_file.write(
         tmp_path / "copy", {"layers.3": read(path)}, model=Identity("some/model", 4, {})
     )
@@ -43,7 +43,7 @@ def test_other_numbers_have_another_fingerprint(path):
 @pytest.mark.parametrize(
     ("tensors", "metadata", "reason"),
     [
-        (TENSORS, METADATA | {"version": "2"}, "version 2.*upgrade Thrud"),
+        (TENSORS, METADATA | {"version": "3"}, "version 3.*upgrade Thrud"),
         (TENSORS, None, "not a Thrud calibration file"),
         ({"layers.3.offset": torch.ones(2, 64)}, METADATA, "layers.3.gain is missing"),
         (TENSORS | {"layers.3.gain": torch.ones(4, 64)}, METADATA, "layers.3.gain.*2 KV heads"),

@@ -5,6 +5,7 @@ import re
 import engines
 import pytest
 import start_up
+import transformers
 from child import Stopped
 from engines import FP6
 
@@ -14,6 +15,7 @@ LIGHT_MODULES = [
 ]
 SERVED = "plain", "ALiBi", "d96", "d192/128"
 UNSERVED = "head size 72", "encoder attention"
+QWEN4_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 64, "compress_ratio": 4}
 SQUARE_ROOT = "ALiBi that grows with the square root"
 
 
@@ -107,6 +109,26 @@ def test_configurations_are_completed_or_refused_by_name(in_vllm, qwen3):
             assert re.search(expected, str(outcome)), options
         else:
             assert outcome == expected, options
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "reason"),
+    [
+        ("deepseek_v3", "DeepseekV3ForCausalLM", "multi-head latent"),
+        ("glm_moe_dsa", "GlmMoeDsaForCausalLM", "multi-head latent"),
+        ("deepseek_v4", "DeepseekV4ForCausalLM", "sparse or compressed"),
+        ("qwen4_exp_text", "Qwen4ExpForCausalLM", "sparse or compressed"),
+    ],
+)
+def test_latent_and_sparse_models_are_refused_before_they_load(
+    in_vllm, tmp_path, model_type, architecture, reason
+):
+    config = transformers.AutoConfig.for_model(model_type, architectures=[architecture])
+    if model_type == "qwen4_exp_text":  # Without an indexer, vLLM runs it as a dense model.
+        config.update({f"indexer_{name}": size for name, size in QWEN4_INDEXER.items()})
+    config.save_pretrained(tmp_path)
+    with pytest.raises(Stopped, match=f"Thrud cannot serve {reason}.*--kv-cache-dtype fp8"):
+        in_vllm(engines.configure, str(tmp_path), skip_tokenizer_init=True, **FP6)
 
 
 def test_batch_invariance_with_chunked_prefill_is_refused(in_vllm, qwen3):

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import thrud
 from thrud._files.calibration_file import Source, open_file
+from thrud.integrations.common.layers import Feature
 from thrud.integrations.common.prefill import parse_mode
 from thrud.integrations.vllm import pages
 from thrud.integrations.vllm.connectors import sharing_connectors
@@ -23,6 +24,7 @@ from thrud.integrations.vllm.settings import (
     packed_dtype,
 )
 
+STANDARD_REMEDY = "Use --kv-cache-dtype fp8 or auto, which can send such layers to a stock backend"
 FILE_REMEDY = 'Set THRUD_CALIBRATION to a file from "thrud calibrate", or use --kv-cache-dtype fp8.'
 
 
@@ -82,6 +84,11 @@ def _keep_images_whole(config: VllmConfig) -> None:
 
 
 def _refusals(config: VllmConfig) -> Iterator[str]:
+    cache = config.cache_config
+    all_packed = cache.cache_dtype in PACKED_DTYPES and not cache.kv_cache_dtype_skip_layers
+    if all_packed and (feature := _latent_or_sparse(config.model_config)):
+        reason = f"Thrud cannot serve {feature.value}, and only it reads {cache.cache_dtype}"
+        yield f"{reason}. {STANDARD_REMEDY}."
     for phase in ("decode", "prefill"):
         if getattr(config.parallel_config, f"{phase}_context_parallel_size") > 1:
             yield (
@@ -105,6 +112,19 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
             f"{config.cache_config.cache_dtype} would hold fewer tokens than plain fp8. Drop "
             '"kv_cache_dtype" from --speculative-config, or set it to "fp8".'
         )
+
+
+def _latent_or_sparse(model: ModelConfig) -> Feature | None:
+    """Such models often build their own attention, which fails before Thrud is asked about it."""
+    text = model.hf_text_config
+    if model.use_mla and getattr(text, "kv_lora_rank", None):
+        return Feature.LATENT
+    is_sparse = (
+        model.use_mla  # DeepSeek-V4, whose compressed layers vLLM counts as latent.
+        or getattr(text, "indexer_n_heads", None)  # Qwen4.
+        or any("sparse" in str(kind) for kind in getattr(text, "layer_types", None) or ())
+    )
+    return Feature.SPARSE if is_sparse else None
 
 
 def _drafter_doubles_states(config: VllmConfig) -> bool:

@@ -21,13 +21,11 @@ from vllm.v1.attention.backend import AttentionType
 import thrud
 from thrud.integrations.common.layers import PAGE_UNIT, AttentionLayer, Feature, obstacle
 from thrud.integrations.vllm.backend import PackedThrudBackend, ThrudBackend
-from thrud.integrations.vllm.configuration import fallback_backend
+from thrud.integrations.vllm.configuration import STANDARD_REMEDY, fallback_backend
 from thrud.integrations.vllm.layer import unsupported_option
 from thrud.integrations.vllm.settings import PACKED_DTYPES, cache_format, is_thrud
 
 logger = init_logger("vllm.thrud")
-
-STANDARD_REMEDY = "Use --kv-cache-dtype fp8 or auto, which can send such layers to a stock backend"
 
 
 @dataclass

@@ -23,7 +23,7 @@ from thrud.integrations.vllm import (
     selection,
     spans,
 )
-from thrud.integrations.vllm.configuration import calibration_file, configure
+from thrud.integrations.vllm.configuration import STANDARD_REMEDY, calibration_file, configure
 from thrud.integrations.vllm.layer import LayerCache, ThrudImpl
 from thrud.integrations.vllm.settings import (
     PACKED_DTYPES,
@@ -168,7 +168,7 @@ class WorkerHooks:
             elif getattr(layer, "kv_cache_dtype", None) in PACKED_DTYPES:
                 raise thrud.UnsupportedError(
                     f"The model gives {name} the backend {layer.get_attn_backend().get_name()}, "
-                    f"which cannot read {layer.kv_cache_dtype}. {selection.STANDARD_REMEDY}."
+                    f"which cannot read {layer.kv_cache_dtype}. {STANDARD_REMEDY}."
                 )
             elif not layer.get_attn_backend().is_ssm():
                 self._fallen_back.append(layer)
