@@ -19,7 +19,6 @@ set(interface_tests
     masks_test.cpp
     merge_test.cpp
     numerics_test.cpp
-    packed_bytes_test.cpp
     random_test.cpp
     rare_masks_test.cpp
     soak_test.cpp
@@ -28,17 +27,19 @@ set_source_files_properties(${interface_tests} PROPERTIES COMPILE_OPTIONS -O0)
 
 # The golden pages are compiled in, so that the tests can be copied to another machine.
 file(GLOB golden_pages CONFIGURE_DEPENDS golden/*.page)
-set_directory_properties(PROPERTIES CMAKE_CONFIGURE_DEPENDS "${golden_pages}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${golden_pages})
 foreach(page IN LISTS golden_pages)
   cmake_path(GET page STEM name)
   file(READ ${page} hex HEX)
-  string(APPEND golden_entries "{\"${name}\", \"${hex}\"},\n")
+  string(APPEND golden_lookups "  if (name == \"${name}\") return \"${hex}\";\n")
 endforeach()
-file(CONFIGURE OUTPUT golden_pages.inc CONTENT "${golden_entries}")
+configure_file(golden/pages.cpp.in golden_pages.cpp @ONLY)
 
 add_executable(
   thrud_tests
   ${interface_tests}
+  golden_pages.cpp
+  packed_bytes_test.cpp
   units/environment_test.cpp
   units/linear_plan_test.cpp
   units/mask_test.cpp
@@ -51,14 +52,13 @@ add_executable(
   ${PROJECT_SOURCE_DIR}/src/plan/attention_plan.cpp
   ${PROJECT_SOURCE_DIR}/src/plan/platform.cpp)
 target_link_libraries(thrud_tests PRIVATE thrud_test_support)
-target_include_directories(thrud_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 set_target_properties(thrud_tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 
 add_test(NAME cpp COMMAND thrud_tests --gtest_brief=1)
 if(THRUD_CUDA_ARCHS AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME cpp_without_dependent_launch
            COMMAND ${CMAKE_COMMAND} -E env THRUD_DEPENDENT_LAUNCH=0 $<TARGET_FILE:thrud_tests>
-                   --gtest_brief=1 --gtest_filter=Graphs.*_fp6:Linear.*/cuda*)
+                   --gtest_brief=1 --gtest_filter=Graphs.*_fp6*:Linear.*/cuda*)
 endif()
 foreach(standard 14 17 20)
   add_test(NAME header_in_cpp${standard}

@@ -208,7 +208,7 @@ TEST_P(PackedRows, BytesDoNotDependOnHowManyTokensAreAppended) {
     CacheSpec spec = with_pages(GetParam(), kMany / 16);
     spec.set_head(head);
     spec.draw_scales(head.key_dim);
-    if (head.key_dim != 128) spec.draw_value_gain(1);
+    if (GetParam().head) spec.draw_value_gain(1);
     Cache cache(device(), spec);
     cache.append(noise_values(0), first_slots(kMany));
     const std::vector<uint8_t> at_once = cache.memory.bytes();

@@ -76,12 +76,13 @@ TEST_P(Graphs, ReplaySeesNewScalesCalibrationAndSinks) {
   call.sinks = std::vector<float>(call.q_heads, 2);
   call.cache.k_scale = call.cache.v_scale = {1};
   call.cache.key_gain = call.cache.key_offset = std::vector<float>(call.cache.head_dim, 1);
-  call.cache.value_gain.assign(call.cache.value_dim(), 1);
+  if (GetParam().head) call.cache.value_gain.assign(call.cache.value_dim(), 1);
   Scene scene(device(), call);
   const auto replay = capture(scene);
   for (Array<float>* array :
        {&scene.sinks, &scene.cache.k_scale, &scene.cache.v_scale, &scene.cache.key_gain,
         &scene.cache.key_offset, &scene.cache.value_gain}) {
+    if (array->host().empty()) continue;
     array->set(0, 3);
     expect_as_eager(scene, replay);
   }

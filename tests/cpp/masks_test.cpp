@@ -111,6 +111,7 @@ TEST_P(Masks, NonCausalRowsMayOutnumberTheKeys) {
     for (const int window : {0, 3, 200}) {
       call = with_requests({{length, tokens, false}, {length, tokens, true}});
       call.window = window;
+      if (GetParam().head) call.q_heads = 1;
       EXPECT_TRUE(matches_reference(device(), call));
     }
   }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <map>
 #include <sstream>
 
+#include "golden/pages.h"
 #include "support/fixture.h"
 #include "support/random.h"
 
@@ -128,16 +128,10 @@ void expect_read_as_documented(Scene& scene) {
   EXPECT_TRUE(matches_reference(scene));
 }
 
-// A file in golden/ is a page as Thrud first wrote it, which every later release must read: 16
-// tokens, one head and no calibration. With i = dim x t + c, token t and channel c were given
-// k = sin(i^2) (t + 1) and v = cos(i^2) / (t + 1).
 std::vector<uint8_t> golden_page(thrud_format format, Head head) {
-  static const std::map<std::string, std::string_view> kHexByName = {
-#include "golden_pages.inc"
-  };
   std::ostringstream name;
   name << thrud_format_name(format) << '_' << head;
-  const std::string_view hex = kHexByName.at(name.str());
+  const std::string_view hex = golden_hex(name.str());
   std::vector<uint8_t> page;
   for (size_t i = 0; i < hex.size(); i += 2) {
     page.push_back(std::stoi(std::string(hex.substr(i, 2)), nullptr, 16));
@@ -187,7 +181,7 @@ TEST_P(PackedBytes, AppendedAndArbitraryPagesAreReadAsDocumented) {
   const int seed = call.cache.head_dim;
   call.cache.kv_heads = 2;
   call.cache.draw_scales(seed);
-  if (seed != 128) call.cache.draw_value_gain(0);
+  if (call.cache.value_dim() % 64 != 0) call.cache.draw_value_gain(0);
   Scene scene(device(), call);
   expect_read_as_documented(scene);
 
