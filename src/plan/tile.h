@@ -62,8 +62,8 @@ struct TileShape {
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
     const int outputs = rows * instance.output_dim() / kWarpgroupThreads;
-    if (outputs + rows <= (format_info(instance.format).sixteen_bit() ? 40 : 64))
-      return kMostWarpgroups;
+    const bool few = outputs + rows <= (format_info(instance.format).sixteen_bit() ? 40 : 64);
+    if (few && instance.head.key_dim < kMaxHeadDim) return kMostWarpgroups;
     return outputs <= 48 ? 3 : 2;
   }
 };
