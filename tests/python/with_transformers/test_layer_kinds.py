@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from sample_models import (
-    WINDOW,
     cache_of,
     error,
     passing,

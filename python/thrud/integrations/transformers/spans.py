@@ -112,7 +112,7 @@ def attend_runs(
     if window is not None and any(run.tokens > window for run in spans.runs if not run.causal):
         bounds = torch.stack([lengths - tokens * (1 - causal), lengths], dim=1)
         masks = {"spans": bounds[:, None].int(), "spans_in_window": spans.in_window}
-    return thrud.attention(
+    out: torch.Tensor = thrud.attention(
         q,
         pages,
         plan.page_table[row],
@@ -123,3 +123,4 @@ def attend_runs(
         **masks,
         **logits,
     )
+    return out

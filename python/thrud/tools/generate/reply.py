@@ -101,7 +101,7 @@ def stream_reply(
 def _report(cache: Cache, q_heads: int, prompt_tokens: int, times: list[float]) -> Report:
     paged = (layer.pages for layer in cache.layers if isinstance(layer, PagedLayer))
     layers = [pages for pages in paged if pages is not None]
-    heads = [
+    heads: list[dict[str, Any]] = [
         {"kv_heads": pages.kv_heads, "head_dim": pages.head_dim, "v_head_dim": pages.v_head_dim}
         for pages in layers
     ]
