@@ -72,10 +72,14 @@ std::vector<Target> targets_for(thrud_format format) {
 
 std::vector<Target> and_general_heads(const std::vector<Target>& targets) {
   std::vector<Target> all = targets;
-  for (size_t i = 0; i < targets.size(); ++i) {
-    for (size_t turn = 0; turn < std::size(kGeneralHeads); ++turn) {
-      if (!targets[i].device.is_gpu() && turn != i % std::size(kGeneralHeads)) continue;
-      all.push_back({targets[i].device, targets[i].format, kGeneralHeads[turn]});
+  size_t turn = 0;
+  for (const Target& target : targets) {
+    const auto add = [&](Head head) { all.push_back({target.device, target.format, head}); };
+    if (target.device.is_gpu()) {
+      std::ranges::for_each(kGeneralHeads, add);
+    } else if (const std::string_view set = target.device.platform;
+               set != "portable" && set != "avx512") {
+      add(kGeneralHeads[turn++ % std::size(kGeneralHeads)]);
     }
   }
   return all;

@@ -25,7 +25,8 @@ std::vector<Target> gpu_targets();
 std::vector<Target> packed_targets();
 std::vector<Target> targets_for(thrud_format format);
 
-// Adds kGeneralHeads: all on a GPU, and on the CPU one for each target, in turn.
+// Adds kGeneralHeads. A GPU gets them all. To keep the tests quick, the CPU's targets take one each
+// in turn, and only in some instruction sets: random calls and at_every_head() reach the others.
 std::vector<Target> and_general_heads(const std::vector<Target>& targets);
 
 // Each target with each of kStoredHeads and kFilledHeads.
