@@ -197,13 +197,16 @@ TEST_P(PackedBytes, AppendedAndArbitraryPagesAreReadAsDocumented) {
   expect_read_as_documented(scene);
 }
 
+constexpr int kHeadDims[] = {32,  48,  64,  80,  96,  112, 128, 144,
+                             160, 176, 192, 208, 224, 240, 256, 512};
+
 int64_t bytes_a_token(thrud_format format, Head head) {
   return on_one_page(format, 16, head).cache.page_bytes() / 16;
 }
 
 TEST(PageSizes, AreAsDocumentedForEveryHead) {
-  for (int i = 0; const int key_dim = thrud_format_head_dim(THRUD_FORMAT_FP6, i); ++i) {
-    for (int j = 0; const int value_dim = thrud_format_head_dim(THRUD_FORMAT_FP6, j); ++j) {
+  for (const int key_dim : kHeadDims) {
+    for (const int value_dim : kHeadDims) {
       const Head head{key_dim, value_dim};
       EXPECT_EQ(bytes_a_token(THRUD_FORMAT_BF16, head), 2 * (key_dim + value_dim));
       EXPECT_EQ(bytes_a_token(THRUD_FORMAT_FP8, head), key_dim + value_dim);
@@ -223,7 +226,7 @@ TEST(PageSizes, Fp6IsSmallerThanFp8ButAtTheDocumentedDims) {
   EXPECT_TRUE(is_smaller({192, 128}));
 
   std::vector<int> exceptions;
-  for (int i = 0; const int dim = thrud_format_head_dim(THRUD_FORMAT_FP6, i); ++i) {
+  for (const int dim : kHeadDims) {
     if (!is_smaller({dim, dim})) exceptions.push_back(dim);
   }
   EXPECT_EQ(exceptions, (std::vector{32, 48, 144}));
