@@ -51,6 +51,7 @@ class PagedCache:
     kv_heads: int
     head_dim: int
     v_head_dim: int
+    _pages: Pages
 
     def __init__(
         self,

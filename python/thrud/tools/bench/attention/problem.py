@@ -159,7 +159,7 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, window: int | None, mask: Mask) 
     for first, end in _spans(length) if mask == "spans" else ():
         hidden &= ~((first <= own) & (own < positions) & (positions < end))
     slopes = _slopes(q_heads, q.device).view(kv_heads, group, 1)
-    out = grouped.new_empty(*grouped.shape[:-1], v.shape[-1])
+    out: Tensor = grouped.new_empty(*grouped.shape[:-1], v.shape[-1])
     step = max(_MAX_LOGITS // (requests * group * length), 1)
     for head in range(kv_heads):
         keys, values = k[:, :, head].float(), v[:, :, head].float()
