@@ -1,5 +1,5 @@
 // Any processor: the compiler's own vectors, which become SSE2 or NEON. This Isa also defines what
-// the others must do.
+// the others must do. They may also speed up exponential(), as avx512.h does.
 #include "cpu/kernels.h"
 
 #define THRUD_SET portable

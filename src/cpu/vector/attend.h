@@ -17,11 +17,11 @@ class alignas(kCacheLineBytes) PieceAttention {
  public:
   // NOLINTNEXTLINE(*-member-init): start_row sets up only the rows in use.
   PieceAttention(const AttentionProblem& problem, const Piece& piece)
-      : key_lines_(problem.cache, Part::kKey),
+      : codec_(problem.cache),
+        key_lines_(problem.cache, Part::kKey),
         value_lines_(problem.cache, Part::kValue),
         problem_(problem),
         piece_(piece),
-        codec_(problem.cache),
         rows_(piece.rows),
         key_groups_(ceil_div(problem.cache.stored.key_dim, kPanelSize)),
         value_groups_(ceil_div(problem.cache.stored.value_dim, kPanelSize)) {}
@@ -165,6 +165,7 @@ class alignas(kCacheLineBytes) PieceAttention {
     }
   }
 
+  Codec codec_;
   Panel<Cells> panel_;
   Operand<Cells> queries_[kMaxGroups][kRowTile];
   Strip scores_[kRowTile];
@@ -179,7 +180,6 @@ class alignas(kCacheLineBytes) PieceAttention {
 
   const AttentionProblem& problem_;
   const Piece& piece_;
-  Codec codec_;
   int rows_;
   int key_groups_;
   int value_groups_;

@@ -68,8 +68,9 @@ class PackedCodec {
       for (int token = 0; token < kFetchTokens; token += 2) {
         const auto row = decode_token_pair(codes + int64_t{token} * packed::kChunkRowBytes);
         THRUD_UNROLL
-        for (int i = 0; i < kStripVectors; ++i)
+        for (int i = 0; i < kStripVectors; ++i) {
           put_pairs(panel, first / 2 + token / 2, i, row.at[i]);
+        }
       }
     }
   }
