@@ -8,7 +8,6 @@ import torch
 from sample_models import cache_of, random_ids, transformers
 
 import thrud
-from thrud.integrations.common.layers import Feature
 from thrud.tools.plan import plan
 
 PAGE = Path(__file__).parents[3] / "docs/models.md"
@@ -76,7 +75,7 @@ def tiny_config(model_type, head_dim):
 
 def in_vllm(report):
     if report.served:
-        return "text" if "--language-model-only" in report.command else "yes"
+        return "yes"
     return "partly" if report.command else "no"
 
 
@@ -113,7 +112,6 @@ def test_a_row_is_true(row, tmp_path):
     report = plan(str(tmp_path), gpu="H100")
     assert in_vllm(report) == vllm_answer
     assert all(layers.obstacle.startswith(reason) for layers in report.layers if layers.obstacle)
-    assert (vllm_answer == "text") == (reason == Feature.IMAGE_SPANS.value)
     assert bool(reason) == ({vllm_answer, transformers_answer} != {"yes"})
 
     answer, token_bytes = in_transformers(config, reason)

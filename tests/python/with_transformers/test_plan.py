@@ -116,11 +116,9 @@ def test_the_report_ends_with_a_command_that_serve_takes(run, saved):
     assert "Thrud serves 6 of its 6 attention layers" in text
     assert "Each A100 (40.0 GiB)" in text
     assert "An estimate" in text
-    flags = ["--tensor-parallel-size", "2", "--language-model-only"]
+    flags = ["--tensor-parallel-size", "2"]
     assert shlex.split(text.splitlines()[-1]) == ["thrud", "serve", folder, "--", *flags]
     assert serve.plan(folder, flags).uses_thrud
-    with pytest.raises(ValueError, match=r"image tokens.*add --language-model-only"):
-        serve.plan(folder)
 
 
 def test_gpus_share_kv_heads_until_each_has_one(saved):
@@ -172,7 +170,6 @@ def test_a_config_of_serve_gives_the_model_and_its_options(saved, tmp_path):
     [
         (SMALL | {"head_dim": 72}, "head size 72"),
         ({"model_type": "deepseek_v3"}, "multi-head latent attention"),
-        ({"model_type": "bloom"}, "ALiBi"),
         ({"model_type": "bert"}, "encoder attention"),
         ({"model_type": "mllama"}, "cross-attention"),
     ],

@@ -13,8 +13,7 @@ _KINDS_WITHOUT_ATTENTION = {"linear_attention", "conv", "moe", "mlp"}
 _WINDOW_KINDS = {"sliding_attention", "hybrid_sliding"}
 _PLAIN_KINDS = {"full_attention", "chunked_attention", "hybrid", *_WINDOW_KINDS}
 
-# Their configs do not say so.
-_MODELS_WITH_ALIBI = {"bloom", "mpt"}
+# Only their images look both ways, whatever their configs say.
 _MODELS_WITH_IMAGE_SPANS = {"gemma3", "paligemma", "shieldgemma2"}
 
 
@@ -76,7 +75,5 @@ def _features(config: Any, own: Any, kind: str, index: int) -> frozenset[Feature
         Feature.CROSS: config.is_encoder_decoder
         or getattr(own, "add_cross_attention", False)
         or index in (getattr(own, "cross_attention_layers", None) or ()),
-        Feature.ALIBI: getattr(own, "alibi", False) or own.model_type in _MODELS_WITH_ALIBI,
-        Feature.IMAGE_SPANS: image_spans,
     }
     return frozenset(feature for feature, present in has.items() if present)

@@ -17,8 +17,6 @@ class Feature(Enum):
     SPARSE = "sparse or compressed attention"
     ENCODER = "encoder attention, which looks both ways"
     CROSS = "cross-attention"
-    ALIBI = "ALiBi"
-    IMAGE_SPANS = "bidirectional attention over image tokens"
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,6 @@ class AttentionLayer:
             heads = f"{self.q_heads} query and {self.kv_heads} KV heads"
             raise ValueError(f"{heads} cannot be shared among {gpus} GPUs")
         return replace(self, q_heads=self.q_heads // gpus, kv_heads=max(1, self.kv_heads // gpus))
-
-    def without(self, feature: Feature) -> "AttentionLayer":
-        return replace(self, features=self.features - {feature})
 
     def token_bytes(self, format: str) -> int:
         """What a token's K and V take in the layer's cache."""

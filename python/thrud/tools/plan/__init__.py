@@ -7,7 +7,7 @@ from typing import Any
 
 import thrud
 from thrud._files.reading import reading
-from thrud.integrations.common.layers import AttentionLayer, Feature, obstacle
+from thrud.integrations.common.layers import AttentionLayer, obstacle
 from thrud.tools.common.model_layers import Model, read_model
 from thrud.tools.common.vllm.config import is_config, load
 from thrud.tools.plan import gpus
@@ -85,10 +85,7 @@ def plan(
     model = read_model(str(options.get("model") or target))
     device = gpus.choose(gpu, memory)
     with reading(model.file):
-        layers = {
-            index: layer.on_one_of(ranks).without(Feature.IMAGE_SPANS)
-            for index, layer in model.attention.items()
-        }
+        layers = {index: layer.on_one_of(ranks) for index, layer in model.attention.items()}
         report = _describe(target, model, layers, ranks, device, wanted_context)
         if report.served:
             cache = _cache(report, model, layers, options.get("mamba-ssm-cache-dtype"))
@@ -230,9 +227,4 @@ def _add_command(
         report.notes.append("The whole context does not fit, so the command has vLLM shorten it.")
     elif stated_context:
         flags += ["--max-model-len", str(report.context)]
-    if any(Feature.IMAGE_SPANS in layer.features for layer in model.attention.values()):
-        flags += ["--language-model-only"]
-        report.notes.append(
-            "Its images attend both ways, which Thrud serves in transformers alone."
-        )
     report.command += ["--", *flags] if flags else []

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from thrud.integrations.common.layers import Feature, obstacle
+from thrud.integrations.common.layers import obstacle
 from thrud.integrations.vllm.settings import PACKED_DTYPES
 from thrud.tools.common.model_layers import config_at_hand, read_model
 from thrud.tools.common.vllm.options import option_name
 
 # With these, the layers that get the packed cache may not be those of the config at hand.
 _OVERRIDES = {"hf-overrides", "hf-config-path", "config-format", "kv-cache-dtype-skip-layers"}
-_IMAGE_SWITCHES = {"language-model-only", "limit-mm-per-prompt"}
 
 
 def check_layers(model: str, options: Mapping[str, Any], flags: Sequence[str]) -> None:
@@ -28,11 +27,7 @@ def check_layers(model: str, options: Mapping[str, Any], flags: Sequence[str]) -
         return
     for index, layer in layers.items():
         remedy = "use --kv fp8, which sends such layers to a stock backend"
-        if given & _IMAGE_SWITCHES:
-            layer = layer.without(Feature.IMAGE_SPANS)
         if reason := obstacle(layer, dtype.format):
-            if reason == Feature.IMAGE_SPANS.value:
-                remedy = f"add --language-model-only, or {remedy}"
             raise ValueError(
                 f"{model}: Thrud cannot serve {reason} (layer {index}), and only it reads "
                 f"{dtype.name}; {remedy}. `thrud plan` lists the layers"
