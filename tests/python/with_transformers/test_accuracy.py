@@ -5,8 +5,10 @@ import functools
 import pytest
 import torch
 from sample_models import DATA, SMOLLM2, hub_model, transformers
+from torch.nn import functional
 
 import thrud
+from thrud._core.arguments import forced_platform
 
 TOKENS = 400
 STARTS = (0, 90_000)
@@ -17,6 +19,32 @@ OUTLIER_GAIN = 50
 
 # The most that a format's KL may be, over stock fp8's, with texts and positions summed.
 LIMITS = {"fp6": 0.35, "k6v4": 0.8, "int4": 5.5}
+
+
+class RoundedOnce(torch.overrides.TorchFunctionMode):
+    """Computes in float64 whatever each processor would round in its own way."""
+
+    FUNCTIONS = frozenset(
+        {functional.linear, functional.silu, functional.scaled_dot_product_attention}
+        | {torch.rsqrt, torch.Tensor.mean, torch.Tensor.cos, torch.Tensor.sin}
+    )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function not in self.FUNCTIONS:
+            return function(*args, **kwargs or {})
+        wide = (x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args)
+        return function(*wide, **kwargs or {}).float()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def the_same_on_every_processor():
+    """A last bit can flip a code in the cache, which flips more, and moves a ratio by a tenth."""
+    has_avx2 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with RoundedOnce(), forced_platform("avx2" if has_avx2 else None):
+        yield
+    torch.set_num_threads(threads)
 
 
 def stock_fp8_attention(module, query, key, value, *args, **options):
