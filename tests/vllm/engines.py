@@ -228,7 +228,8 @@ def score(llm, prompts):
 
 def describe_images(model, prompts, **options):
     """Gives replies to the prompts, asked twice; the prompts scored, and on the CPU again as if in
-    graphs; and the longest query and the window of each real call that was given spans."""
+    graphs; the longest query and the window of each real call that was given spans; and the
+    bytes of a token in each cache."""
     import thrud
 
     with running(model, **options) as llm:
@@ -237,9 +238,10 @@ def describe_images(model, prompts, **options):
         if not ON_GPU:
             with spans_as_captured(llm):
                 scored += score(llm, prompts)
+        (sizes,) = llm.collective_rpc("thrud_token_bytes")
     calls = [call.kwargs for call in attention.call_args_list]
     with_spans = [(x["max_q_len"], x["window"]) for x in calls if x.get("spans") is not None]
-    return replies, scored, with_spans
+    return replies, scored, with_spans, sizes
 
 
 @contextlib.contextmanager

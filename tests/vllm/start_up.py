@@ -132,7 +132,7 @@ def heads_by_rank(cases):
         for rank in range(ranks):
             group = mock.Mock(rank_in_group=rank, world_size=ranks)
             with mock.patch.object(calibration, "get_tp_group", return_value=group):
-                yield from calibration._shares(config, [mock.Mock(layer=layer)])
+                yield from calibration.shares_of(config, [mock.Mock(layer=layer)])
 
     every = [list(shares(*case)) for case in cases]
     return [(ranks[0].total_heads, [share.heads.start for share in ranks]) for ranks in every]

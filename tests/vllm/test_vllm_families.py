@@ -31,8 +31,9 @@ def check_gemma_4(in_vllm, folder, **options):
         for ids, images in requests
     ]
     options |= {"limit_mm_per_prompt": {"image": 2, "video": 0}, "block_size": 32}
-    replies, scored, with_spans = in_vllm(engines.describe_images, model, prompts, **options)
+    replies, scored, with_spans, sizes = in_vllm(engines.describe_images, model, prompts, **options)
     assert "fp6 in 4 layers" in in_vllm.log
+    assert sizes == {"layers.0": 2 * 388, "layers.1": 772}  # Two heads of 256, and one of 512.
     assert [reply.cached for reply in replies[3:]] == [64, 192, 96]
 
     def gap(answers, index, *, both_ways=True):

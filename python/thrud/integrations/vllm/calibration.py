@@ -93,7 +93,7 @@ def put_in_place(config: VllmConfig, caches: Sequence[LayerCache]) -> None:
 
 
 def load(config: VllmConfig, caches: Sequence[LayerCache], file: calibration_file.Source) -> None:
-    for cache, key, total_heads, heads in _shares(config, caches):
+    for cache, key, total_heads, heads in shares_of(config, caches):
         layer = cache.layer
         dims = {"head_dim": layer.head_size, "v_head_dim": layer.head_size_v}
         whole = file.layer(key, kv_heads=total_heads, engine_name=layer.layer_name, **dims)
@@ -105,7 +105,7 @@ def export(config: VllmConfig, caches: Sequence[LayerCache]) -> list[list[Any]]:
     """This rank's heads for `save`, as plain lists, which vLLM can send between processes."""
     return [
         [key, heads.start, *_as_lists(cache.calibration)]
-        for cache, key, _, heads in _shares(config, caches)
+        for cache, key, _, heads in shares_of(config, caches)
         if cache.calibration is not None
     ]
 
@@ -153,7 +153,7 @@ def _checkpoint_folder(model: Any, download_dir: str | None) -> Path | None:
     return None
 
 
-def _shares(config: VllmConfig, caches: Sequence[LayerCache]) -> Iterator[Share]:
+def shares_of(config: VllmConfig, caches: Sequence[LayerCache]) -> Iterator[Share]:
     rank, ranks = get_tp_group().rank_in_group, get_tp_group().world_size
     all_layers = config.compilation_config.static_forward_context.values()
     draft_layers = [layer for layer in all_layers if getattr(layer, "is_draft_layer", False)]

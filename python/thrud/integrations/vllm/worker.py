@@ -13,6 +13,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import max_decode_query_len
 
 import thrud
+from thrud.integrations.common.layers import head_bytes
 from thrud.integrations.vllm import (
     banner,
     calibration,
@@ -63,6 +64,7 @@ class WorkerHooks:
             self._wrap(name, self._sizing_pages, self._worker.model_runner)
         self._worker.thrud_has_new_weights = self._has_new_weights
         self._worker.thrud_refit = self._refit
+        self._worker.thrud_token_bytes = self._token_bytes
         self._worker.thrud_export_calibration = lambda: calibration.export(
             self._config, self._packed_caches()
         )
@@ -156,6 +158,13 @@ class WorkerHooks:
         models = runner.get_model(), getattr(runner.speculator, "model", None)
         modules = (model for model in models if isinstance(model, torch.nn.Module))
         return refit.sample_weights(modules, self._worker.device)
+
+    def _token_bytes(self) -> dict[str, int]:
+        """What a token takes in each of this rank's caches, with the heads of all ranks."""
+        return {
+            key: heads * head_bytes(cache.format, cache.layer.head_size, cache.layer.head_size_v)
+            for cache, key, heads, _ in calibration.shares_of(self._config, self._caches)
+        }
 
     def _packed_caches(self) -> list[LayerCache]:
         return [cache for cache in self._caches if thrud.is_packed(cache.format)]

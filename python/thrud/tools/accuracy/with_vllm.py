@@ -1,5 +1,6 @@
 """Compares cache formats through vLLM's prompt log-probabilities, with one engine after another."""
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,13 +8,11 @@ import torch
 from torch import Tensor
 
 import thrud
-from thrud.integrations.common.layers import head_bytes
 from thrud.integrations.vllm.settings import (
     CALIBRATION_FILE,
     DTYPE_OF_FORMAT,
     LM_HEAD,
     STANDARD_DTYPES,
-    cache_format,
 )
 from thrud.tools.accuracy.report import (
     STOCK_FP8,
@@ -49,7 +48,6 @@ def measure(launch: Launch, request: Request, *, progress: Progress = lambda *_:
     launch = vllm_engine.on_thrud(launch, "auto").with_option("speculative-config", None)
     progress("importing vLLM", 0)
     model = vllm_engine.engine_arguments(launch).create_model_config()
-    from vllm.config import ParallelConfig
     from vllm.tokenizers import cached_tokenizer_from_config
 
     token_ids, passages = request.passages(
@@ -58,7 +56,6 @@ def measure(launch: Launch, request: Request, *, progress: Progress = lambda *_:
         usual_context=_USUAL_CONTEXT,
         late=False,
     )
-    layers = model.get_num_layers_by_block_type(ParallelConfig())
     top_tokens = min(TOP_TOKENS, model.get_vocab_size())
     engines = _engines(request, model.dtype)
     rows = []
@@ -66,11 +63,9 @@ def measure(launch: Launch, request: Request, *, progress: Progress = lambda *_:
         progress(engine.label, index / len(engines))
         with vllm_engine.running(_arguments(launch, engine, request)) as llm:
             rounded = _predict(llm, token_ids, passages, top_tokens)
+            size = _token_bytes(llm)
         if engine.label == UNQUANTISED:
             exact = rounded
-        format = cache_format(engine.cache_dtype, model.dtype)
-        assert format is not None
-        size = layers * model.get_total_num_kv_heads() * head_bytes(format, model.get_head_size())
         scores = {p.name: score(exact, rounded, token_ids, p) for p in passages}
         rows.append(Row(engine.label, size, scores))
     notes = [
@@ -143,6 +138,11 @@ def _arguments(launch: Launch, engine: _Engine, request: Request) -> Any:
         options[CALIBRATION_FILE] = str(request.calibration)
     arguments.additional_config = arguments.additional_config | options
     return arguments
+
+
+def _token_bytes(llm: Any) -> int:
+    """The engine is asked, since layers may differ in shape or share a cache."""
+    return sum(ChainMap(*llm.collective_rpc("thrud_token_bytes")).values())
 
 
 def _predict(
