@@ -99,7 +99,7 @@ class TileAttention {
 
       const SharedAddress keys = pipeline_.own_block(pipeline_.template wait<Part::kKey>());
       Scores scores;
-      multiply_keys(scores, q, keys);
+      multiply_keys(scores, kTightOnOrin ? ptx::here(q) : q, keys);
       softmax_.scale(scores, keys, problem_.softcap);
       if constexpr (kGeneral) {
         if (problem_.rare.alibi_slopes != nullptr) shared_.alibi.apply(scores, position);
@@ -123,7 +123,7 @@ class TileAttention {
   static constexpr int kWeightsAt = kShape.table_bytes() + kShape.query_bytes();
   static constexpr int kWeightBytes = kShape.weight_bytes();
   static constexpr int kOutputPitch = kShape.output_pitch();
-  // With reads ahead, this one kernel would spill a register on sm_87.
+  // On sm_87 these kernels would spill a register if they read ahead, or held addresses within q.
   static constexpr bool kTightOnOrin =
       ptx::kCapability == 87 && T::kFormat == Format::kFp8 && kOutputDim == 256 && kRows == 8;
   static constexpr bool kHasSpareRegisters = kRows * kOutputDim < 64 * 256 && !kTightOnOrin;
