@@ -60,6 +60,7 @@ void check_request(const AttentionProblem& problem, const Request& request) {
 }  // namespace
 
 void check_slots(const SlotProblem& problem) {
+  if (problem.k.tokens == 0) return;  // Such a call may describe any device's memory.
   check_value_gain(problem.cache);
   for (int token = 0; token < problem.k.tokens; ++token) {
     const int64_t slot = problem.slot(token);

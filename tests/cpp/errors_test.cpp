@@ -202,6 +202,16 @@ TEST_P(Errors, InSlopesAndValueGains) {
   }
 }
 
+// Python checks a GPU's cache by such a call on the CPU, where reading it would be a crash.
+TEST_P(Errors, AnAppendOfNoTokensReadsNoValueGain) {
+  if (thrud_format_is_packed(format()) == 0) GTEST_SKIP();
+  Case call = with_requests({{20}});
+  call.cache.value_gain.assign(128, NAN);
+  Cache cache(device(), call.cache);
+  Tensor none(device(), cache.rows(0), noise_values(0));
+  EXPECT_EQ(cache.append(none, none, {}), THRUD_OK) << thrud_last_error();
+}
+
 TEST_P(Errors, ATreeWithARareMask) {
   const Case tree = with_requests({{20, 2, false, {1, 3}}});
   std::vector<Case> calls(4, tree);
