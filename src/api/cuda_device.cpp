@@ -75,8 +75,7 @@ class CudaDevice final : public Device {
         info_(cuda::device_info(context.device_index)),
         gpu_(choose_gpu(info_, context)),
         queue_{context.stream, context.device_index, gpu_.sm_count, uses_dependent_launch(info_)},
-        workspace_(context.workspace),
-        counters_(checked_array(context.counters, false, "counters")) {}
+        workspace_(context.workspace) {}
 
   void check_append(const SlotProblem& problem) const override {
     check_input_type(problem.cache, problem.k, "k");
@@ -107,7 +106,7 @@ class CudaDevice final : public Device {
     const Plan plan = plan_attention(gpu_, problem.shape(), problem.q_starts == nullptr, max_q_len,
                                      problem.tree_mask != nullptr);
     for (int index = 0; index < plan.tile_count; ++index) {
-      cuda::attend_tiles(problem, plan.tiles[index], workspace_, counters_, queue_);
+      cuda::attend_tiles(problem, plan.tiles[index], workspace_, queue_);
     }
     if (plan.chunk_min_rows > 0) cuda::attend_chunks(problem, plan.chunk_min_rows, queue_);
     if (problem.cache.value_gain != nullptr) cuda::apply_value_gain(problem, queue_);
@@ -156,7 +155,6 @@ class CudaDevice final : public Device {
   Gpu gpu_;
   cuda::Queue queue_;
   void* workspace_;
-  int32_t* counters_;
 };
 
 }  // namespace

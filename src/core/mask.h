@@ -120,15 +120,15 @@ THRUD_SHARED bool has_rare_masks([[maybe_unused]] const AttentionProblem& proble
 
 // What the row at `position` sees under the rare masks, before it is cut to the request's length.
 // Neither end falls as the position rises, whatever the spans hold.
-THRUD_SHARED Range rare_reach(const AttentionProblem& problem, const Request& request,
-                              int position) {
+THRUD_SHARED_OUTLINED Range rare_reach(const AttentionProblem& problem, int request, bool causal,
+                                       int position) {
   const RareMasks& rare = problem.rare;
-  Range range{position - problem.window + 1, position + (request.causal ? 1 : rare.window_ahead)};
+  Range range{position - problem.window + 1, position + (causal ? 1 : rare.window_ahead)};
   if (rare.chunk < kMaxLength) {
     const int chunk_start = position < 0 ? -rare.chunk : position / rare.chunk * rare.chunk;
     range = {greater(range.begin, chunk_start), lesser(range.end, chunk_start + rare.chunk)};
   }
-  const int32_t* span = rare.spans + int64_t{request.index} * rare.max_spans * 2;
+  const int32_t* span = rare.spans + int64_t{request} * rare.max_spans * 2;
   THRUD_KEEP_LOOP
   for (int i = 0; i < rare.max_spans; ++i, span += 2) {
     const Range own{span[0], span[1]};
@@ -145,8 +145,9 @@ THRUD_SHARED Range reach(const AttentionProblem& problem, const Request& request
                          int last) {
   const int start = request.step_start();
   if (has_rare_masks(problem)) {
-    const Range earliest = rare_reach(problem, request, start + first);
-    const Range latest = first == last ? earliest : rare_reach(problem, request, start + last);
+    const Range earliest = rare_reach(problem, request.index, request.causal, start + first);
+    const Range latest =
+        first == last ? earliest : rare_reach(problem, request.index, request.causal, start + last);
     return {greater(earliest.begin, 0), clamped(latest.end, 0, request.length)};
   }
   const bool tree = problem.tree_mask != nullptr;

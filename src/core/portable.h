@@ -4,10 +4,13 @@
 #include <cstdint>
 #include <cstring>
 
+// A rarely used function is outlined, or each kernel would compile many copies of it.
 #ifdef __CUDACC__
 #define THRUD_SHARED __host__ __device__ __forceinline__
+#define THRUD_SHARED_OUTLINED inline __host__ __device__ __noinline__
 #else
 #define THRUD_SHARED inline
+#define THRUD_SHARED_OUTLINED inline
 #endif
 
 // For loops off the hot path, where unrolling would only crowd the GPU's instruction cache.

@@ -134,20 +134,25 @@ struct Deal {
   Cost run;
   Cost lead;
   int team;  // Each worker is this many of the schedule's.
-
-  [[nodiscard]] THRUD_SHARED int teams_in(int members) const {
-    const auto count = static_cast<uint32_t>(members);
-    return static_cast<int>(team == 3 ? count / 3 : count >> (team >> 1));
-  }
-
-  // What one member of a team takes of its tiles.
-  [[nodiscard]] THRUD_SHARED Range part_of(Range tiles, int member) const {
-    const auto at = [&](int done) {
-      return tiles.begin + teams_in(tiles.size() * done + team - 1);
-    };
-    return {at(member), at(member + 1)};
-  }
 };
+
+// members / team, for a team of 1 to 4.
+THRUD_SHARED int teams_in(int members, int team) {
+  const auto count = static_cast<uint32_t>(members);
+  return static_cast<int>(team == 3 ? count / 3 : count >> (team >> 1));
+}
+
+// One of `parts` that differ by a tile at most, the longer ones first. `least` is size / parts.
+THRUD_SHARED Range part_of(Range tiles, int parts, int least, int part) {
+  const int longer = tiles.size() - least * parts;
+  const int begin = tiles.begin + part * least + lesser(part, longer);
+  return {begin, begin + least + (part < longer ? 1 : 0)};
+}
+
+// What one member of a team takes of its tiles.
+THRUD_SHARED Range member_tiles(Range tiles, int team, int member) {
+  return part_of(tiles, team, teams_in(tiles.size(), team), member);
+}
 
 // A team has less to prepare and to merge than its members would apart, but between two pieces it
 // leaves its multiprocessor idle. So teams form where few would have a second piece.
@@ -167,7 +172,7 @@ THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule
     return {0, 0, 1};
   const bool equal_items = total.spans == uint64_t{total.items} * total.longest;
   Deal even{0, schedule.lead, team_size(problem, schedule, total.items, equal_items)};
-  const uint32_t workers = even.teams_in(schedule.workers);
+  const uint32_t workers = teams_in(schedule.workers, even.team);
   even.run = ceil_div(total.cost(schedule.lead), workers);
 
   // Equal items are cut into the same number of pieces, or dealt whole, unless too many workers
@@ -262,14 +267,20 @@ inline Schedule with_costs_that_fit(Schedule schedule, const AttentionProblem& p
   return schedule;
 }
 
+// All the rows of a request that share a KV head.
+THRUD_SHARED Piece whole_item(const AttentionProblem& problem, const RequestWork& work, int head) {
+  Piece piece{};
+  piece.request = work.request;
+  piece.head = head;
+  piece.rows = work.request.tokens * problem.group;
+  piece.tiles = work.tiles;
+  return piece;
+}
+
 // An item whole, but for its place among the partials.
 THRUD_SHARED Piece item_of(const AttentionProblem& problem, const Schedule& schedule,
                            const RequestWork& work, int item) {
-  Piece piece{};
-  piece.request = work.request;
-  piece.head = item;
-  piece.rows = work.request.tokens * problem.group;
-  piece.tiles = work.tiles;
+  Piece piece = whole_item(problem, work, item);
   if (work.row_tiles == 1) return piece;
 
   // Causal row tiles grow in cost. Taken from both ends in turn, neighbours sum to the mean.

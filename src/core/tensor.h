@@ -21,6 +21,11 @@ struct Tensor {
   [[nodiscard]] THRUD_SHARED uint8_t* row(int token, int head) const {
     return data + token * token_stride + head * head_stride;
   }
+
+  // Whether every row is. `bytes` is a power of two.
+  [[nodiscard]] THRUD_SHARED bool is_aligned_to(int bytes) const {
+    return ((reinterpret_cast<intptr_t>(data) | token_stride | head_stride) & (bytes - 1)) == 0;
+  }
 };
 
 THRUD_SHARED float load_element(const uint8_t* row, Dtype dtype, int index) {

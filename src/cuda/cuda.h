@@ -45,7 +45,7 @@ struct Queue {
 void check_built(const Instance& instance);
 
 void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* workspace,
-                  int32_t* counters, const Queue& queue);
+                  const Queue& queue);
 
 // Serves the requests with at least min_rows rows for each KV head. Hopper only, and no trees.
 void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue);

@@ -20,13 +20,22 @@ bool has_wide_kernels(const Gpu& gpu) {
   return gpu.wgmma && gpu.platform.backend == platform::Backend::kWgmma;
 }
 
+platform::Crowd crowd_of(const Gpu& gpu, const AttentionShape& shape) {
+  using enum platform::Crowd;
+  // A batch-invariant item is in several pieces even when it is short.
+  const int64_t pieces = int64_t{shape.requests} * shape.kv_heads * (shape.batch_invariant ? 8 : 1);
+  if (pieces > int64_t{2} * gpu.sm_count) return kManyForEachSm;
+  if (pieces > gpu.sm_count) return kTwoForEachSm;
+  return shape.requests > 1 || shape.rare_masks ? kBatch : kOneRequest;
+}
+
 platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, int rows) {
   const int widest = has_wide_kernels(gpu) ? INT_MAX : kWidestMmaSyncTile;
   // Tiles give the same bits only if they have the same back end.
   const int narrowest = shape.batch_invariant && gpu.wgmma ? kNarrowestWgmmaTile : 0;
-  const TileShape tile{instance_for(shape), rows};
+  const TileShape tile{instance_for(shape), rows, gpu.wgmma};
   if (rows > widest || rows < narrowest || !tile.is_compiled()) return {0, 0};
-  return platform::occupancy(gpu.platform, tile, shape.batch_invariant);
+  return platform::occupancy(gpu.platform, tile, crowd_of(gpu, shape));
 }
 
 int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
@@ -47,10 +56,20 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
   return best;
 }
 
+// Enough for each lane to have all its loads in flight at once, and few enough to leave registers
+// for the kernels before and after. Only a batch can leave a whole item to one block.
+int merge_threads(const AttentionShape& shape, const TileShape& tile, int warpgroups) {
+  constexpr int kChannelsOfALane = 24;
+  const int wanted = tile.rows * tile.instance.output_dim() / (kChannelsOfALane * warpgroups);
+  const bool is_alone = shape.requests == 1 && !shape.batch_invariant;
+  if (is_alone && wanted <= kWarpgroupThreads / 2) return kWarpgroupThreads / 2;
+  return (wanted > kWarpgroupThreads ? 2 : 1) * kWarpgroupThreads;
+}
+
 TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
   const platform::Tuning& tuning = gpu.platform.tuning;
-  const TileShape tile_shape{instance_for(shape), tile};
+  const TileShape tile_shape{instance_for(shape), tile, gpu.wgmma};
   const int spread = gpu.sm_count * (tile_shape.instance.output_dim() < kWideHeadDim ? 2 : 1);
   const Schedule schedule{
       .workers = gpu.sm_count * occupancy.warpgroups,
@@ -62,12 +81,16 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
       .max_pieces = std::max(kInvariantPiecesPerSm * spread / shape.kv_heads, 1),
       .max_partial_rows = kInvariantRowsPerSm * spread};
   return {.schedule = schedule,
-          .stages = occupancy.stages,
-          .warpgroup_bytes = tile_shape.bytes(occupancy.stages),
+          .split = {},
+          .fills_teams = tile >= tuning.rows_to_fill_teams,
+          .tiles_in_flight = occupancy.tiles_in_flight,
+          .prefetched_tiles = tuning.prefetched_tiles,
+          .warpgroup_bytes = tile_shape.bytes(occupancy.tiles_in_flight),
           .shared_bytes = platform::shared_bytes(gpu.platform, tile_shape, occupancy),
-          .prefetched_tiles = std::max(occupancy.stages / 4, 1),
           .reads_once = true,
-          .clears_unowned_rows = false};
+          .clears_unowned_rows = false,
+          .merge_finds_jobs = occupancy.warpgroups < tile_shape.most_warpgroups(),
+          .merge_threads = merge_threads(shape, tile_shape, occupancy.warpgroups)};
 }
 
 // The tokens of the longest request, and a guess at those of the others.
@@ -124,13 +147,15 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
 }
 
 // A general instance has no tile or warpgroup that the lean one of its shape lacks, so the size
-// does not depend on the masks.
+// does not depend on the masks. It is that for the most warpgroups, whatever the batch.
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
   cheapest_tile(gpu, shape, 1);  // Refuses a head that does not fit, before anything is appended.
   int64_t bytes = 0;
   for (const int tile : kRowTiles) {
     if (occupancy_of(gpu, shape, tile).warpgroups == 0) continue;
-    const WorkspaceLayout layout = workspace_layout(launch_of(gpu, shape, tile).schedule, shape);
+    Schedule schedule = launch_of(gpu, shape, tile).schedule;
+    schedule.workers = gpu.sm_count * TileShape{instance_for(shape), tile}.most_warpgroups();
+    const WorkspaceLayout layout = workspace_layout(schedule, shape);
     if (layout.rows > INT_MAX) {
       fail(Fault::kUnsupported, "a batch-invariant call of ", shape.requests,
            " requests would need over 2^31 rows of workspace");

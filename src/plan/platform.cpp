@@ -10,7 +10,11 @@ constexpr int kKiB = 1024;
 
 constexpr Tuning kTuned{.bytes_in_flight = 48 * kKiB,
                         .overhead_rows = 24,
-                        .bytes_for_two = 320,
+                        .bytes_for_two = 400,
+                        .bytes_for_two_alone = 280,
+                        .bytes_for_three = 210,
+                        .prefetched_tiles = 1,
+                        .rows_to_fill_teams = 8,
                         .lead = 4,
                         .rows_per_lead = 24,
                         .chunk_rows_per_sm = 90};
@@ -18,7 +22,7 @@ constexpr Tuning kTuned{.bytes_in_flight = 48 * kKiB,
 // A board has so few multiprocessors that they limit it, so it takes all the warpgroups that fit.
 constexpr Tuning kBoard = [] {
   Tuning tuning = kTuned;
-  tuning.bytes_for_two = 1024 * kKiB;
+  tuning.bytes_for_two = tuning.bytes_for_two_alone = tuning.bytes_for_three = 1024 * kKiB;
   return tuning;
 }();
 
@@ -42,6 +46,17 @@ constexpr std::array kPlatforms{
 };
 // clang-format on
 
+int wanted_warpgroups(const Tuning& tuning, const TileShape& tile, Crowd crowd) {
+  // More fill the gaps between pieces.
+  if (crowd == Crowd::kManyForEachSm) return kMostWarpgroups;
+  const int bytes = kTileBlocks * tile.block().bytes() / (tile.rows + tuning.overhead_rows);
+  const bool alone = crowd == Crowd::kOneRequest;
+  if (bytes >= (alone ? tuning.bytes_for_two_alone : tuning.bytes_for_two)) return 2;
+
+  // Three cannot share out two pieces.
+  return bytes >= tuning.bytes_for_three && crowd != Crowd::kTwoForEachSm ? 3 : kMostWarpgroups;
+}
+
 }  // namespace
 
 std::span<const Platform> known() { return kPlatforms; }
@@ -59,24 +74,24 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm) {
   return {"unlisted", capability, shared_per_block, shared_per_sm, kMmaSync, kTuned};
 }
 
-Occupancy occupancy(const Platform& platform, const TileShape& tile, bool batch_invariant) {
+Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd) {
   const Tuning& tuning = platform.tuning;
   const int tile_bytes = kTileBlocks * tile.block().bytes();
-  const int rows = tile.rows + tuning.overhead_rows;
-  const bool two_will_do = tile_bytes >= tuning.bytes_for_two * rows;
-  const int fitting = platform.shared_per_block / tile.bytes(kMinStages);
+  const int fitting = platform.shared_per_block / tile.bytes(1);
   const int warpgroups =
-      std::min(two_will_do && !batch_invariant ? 2 : tile.most_warpgroups(), fitting);
+      std::min({wanted_warpgroups(tuning, tile, crowd), tile.most_warpgroups(), fitting});
   if (warpgroups == 0) return {0, 0};
 
-  const int tiles = ceil_div(tuning.bytes_in_flight, warpgroups * tile_bytes);
-  int stages = std::clamp(2 * tiles, kMinStages, kMaxStages);
-  while (warpgroups * tile.bytes(stages) > platform.shared_per_block) stages -= 2;
-  return {warpgroups, stages};
+  // A ring asks for a tile halfway through another, so one alone would often be late.
+  const int wanted = ceil_div(tuning.bytes_in_flight, warpgroups * tile_bytes);
+  int tiles = std::clamp(wanted, tile.has_ring() ? 2 : 1, kMostTilesInFlight);
+  while (warpgroups * tile.bytes(tiles) > platform.shared_per_block) --tiles;
+  return {warpgroups, tiles};
 }
 
 int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy) {
-  return std::max(occupancy.warpgroups * tile.bytes(occupancy.stages), platform.excluding_bytes());
+  return std::max(occupancy.warpgroups * tile.bytes(occupancy.tiles_in_flight),
+                  platform.excluding_bytes());
 }
 
 }  // namespace thrud::platform

@@ -17,9 +17,14 @@ struct Tuning {
   // A tile takes as long to work through as if it had this many more rows: unpacking and barriers.
   int overhead_rows;
 
-  // Two warpgroups keep up with memory if a tile has this many bytes for each of all those rows.
-  // Others get as many as fit.
+  // So many warpgroups keep up with memory if a tile has this many bytes for each of all those
+  // rows. Others get as many as fit. One request makes do with two sooner, since it is often short.
   int bytes_for_two;
+  int bytes_for_two_alone;
+  int bytes_for_three;
+
+  int prefetched_tiles;    // See TileLaunch.
+  int rows_to_fill_teams;  // Of a tile. See EvenSplit.
 
   int lead;           // Of the narrowest tile: see core/schedule.h.
   int rows_per_lead;  // Each this many rows of a tile add one to it.
@@ -62,12 +67,14 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm);
 
 // Of the one block on each multiprocessor.
 struct Occupancy {
-  int warpgroups;  // 0 if the tile does not fit.
-  int stages;      // Of each.
+  int warpgroups;       // 0 if the tile does not fit.
+  int tiles_in_flight;  // Of each.
 };
 
-// Batch-invariant pieces are short, and more warpgroups fill the gaps between them.
-Occupancy occupancy(const Platform& platform, const TileShape& tile, bool batch_invariant = false);
+// How many pieces a call has at least.
+enum class Crowd : int32_t { kOneRequest, kBatch, kTwoForEachSm, kManyForEachSm };
+
+Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd);
 
 // What the block needs, and at least Platform::excluding_bytes().
 int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy);

@@ -2,7 +2,7 @@
 // must agree on.
 #pragma once
 
-#include "core/schedule.h"
+#include "plan/even_split.h"
 #include "plan/instances.h"
 
 namespace thrud {
@@ -11,8 +11,7 @@ inline constexpr int kTileBlocks = kTileTokens / kBlockTokens;
 inline constexpr int kWarpgroupThreads = 32 * kTileBlocks;  // A warp for each block of a tile.
 inline constexpr int kMostWarpgroups = 4;
 inline constexpr int kRowTiles[] = {8, 16, 24, 32, 40, 48, 64};
-inline constexpr int kMinStages = 2;
-inline constexpr int kMaxStages = 8;
+inline constexpr int kMostTilesInFlight = 4;  // Of a warpgroup.
 
 // On Hopper, wgmma serves row tiles from here up. mma.sync has the registers for those up to 48.
 inline constexpr int kNarrowestWgmmaTile = 16;
@@ -23,6 +22,7 @@ inline constexpr int kQueryPadding = 16;  // Bytes after each 8 channels of all 
 struct TileShape {
   Instance instance;
   int rows;
+  bool wgmma = false;  // Whether the code is for Hopper.
 
   [[nodiscard]] THRUD_SHARED constexpr bool is_compiled() const {
     return !instance.general() || rows == 8 || rows == 16 || rows == 32;
@@ -32,31 +32,56 @@ struct TileShape {
     return block_layout(instance.format, instance.head);
   }
 
-  // A stage holds a tile's keys or its values, so that two fit in 99 KB up to a width of 256.
+  // Hopper copies packed tiles whole, into a ring that needs one barrier for each. That takes more
+  // memory than other formats leave, or than many GPUs have, and there keys and values take turns
+  // in stages.
+  [[nodiscard]] THRUD_SHARED constexpr bool has_ring() const {
+    return wgmma && format_info(instance.format).packed;
+  }
+
+  // The ring holds the values of one more tile than are in flight. Small blocks keep their keys
+  // beside them, which makes one copy of two.
+  [[nodiscard]] THRUD_SHARED constexpr bool keeps_blocks_whole() const {
+    return block().bytes() <= 4096;
+  }
+
+  // Of a block in a stage.
   [[nodiscard]] THRUD_SHARED constexpr int block_pitch() const {
     return ceil_div(greater(block().values_at(), block().value_bytes), 128) * 128;
   }
-  [[nodiscard]] THRUD_SHARED constexpr int stage_bytes() const {
-    return kTileBlocks * block_pitch();
+
+  [[nodiscard]] THRUD_SHARED constexpr int stream_bytes(int tiles_in_flight) const {
+    if (!has_ring()) return 2 * tiles_in_flight * kTileBlocks * block_pitch();
+    const int spare = keeps_blocks_whole() ? block().bytes() : block().value_bytes;
+    return kTileBlocks * (tiles_in_flight * block().bytes() + spare);
+  }
+
+  [[nodiscard]] THRUD_SHARED constexpr int table_bytes() const {
+    const int bias_bytes = instance.general() ? 8 : 0;
+    return ceil_div((60 + bias_bytes) * rows + 640, 128) * 128;
   }
   [[nodiscard]] THRUD_SHARED constexpr int query_bytes() const {
     return ceil_div(instance.head.key_dim / 8 * (rows * 16 + kQueryPadding), 128) * 128;
   }
+
+  // Of one tile. With a ring, one warp may write the next tile's while another reads these.
   [[nodiscard]] THRUD_SHARED constexpr int weight_bytes() const { return rows * kTileTokens * 2; }
 
-  // Finished rows pass through the same memory as floats, padded against bank conflicts.
-  [[nodiscard]] THRUD_SHARED constexpr int output_pitch() const {
-    return instance.output_dim() + 4;
+  // Finished rows take the stream's place, in fp16 and padded against bank conflicts.
+  [[nodiscard]] THRUD_SHARED constexpr int result_pitch() const {
+    return 2 * instance.output_dim() + 16;
   }
 
-  // A warpgroup's memory holds its tables, q, and then the weights and stages or the output.
-  [[nodiscard]] THRUD_SHARED constexpr int table_bytes() const {
-    const int bias_bytes = instance.general() ? 8 : 0;
-    return ceil_div((84 + bias_bytes) * rows + 640, 128) * 128;
+  // A warpgroup's memory holds its tables, q, the weights and the stream.
+  [[nodiscard]] THRUD_SHARED constexpr int weights_at() const {
+    return table_bytes() + query_bytes();
   }
-  [[nodiscard]] THRUD_SHARED constexpr int bytes(int stages) const {
-    return table_bytes() + query_bytes() +
-           greater(weight_bytes() + stages * stage_bytes(), rows * output_pitch() * 4);
+  [[nodiscard]] THRUD_SHARED constexpr int stream_at() const {
+    return weights_at() + (has_ring() ? 2 : 1) * weight_bytes();
+  }
+  [[nodiscard]] THRUD_SHARED constexpr int bytes(int tiles_in_flight) const {
+    return stream_at() +
+           ceil_div(greater(stream_bytes(tiles_in_flight), rows * result_pitch()), 128) * 128;
   }
 
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
@@ -66,15 +91,20 @@ struct TileShape {
     if (few && instance.head.key_dim < kMaxHeadDim) return kMostWarpgroups;
     return outputs <= 48 ? 3 : 2;
   }
+
+  // Of each thread.
+  [[nodiscard]] THRUD_SHARED constexpr int registers() const {
+    return 512 / most_warpgroups() / 8 * 8;
+  }
 };
 
 // A part of the merge of an item's partials.
 struct alignas(16) MergeJob {
   Piece item;
-  Range units;  // Of 16 channels, counted through all its rows.
+  Range units;  // Of kMergeUnitChannels, counted through all its rows.
 };
 
-inline constexpr int kMergeUnitChannels = 16;
+inline constexpr int kMergeUnitChannels = 32;
 
 THRUD_SHARED MergeJob merge_job(const Piece& item, int output_dim, int share, int shares) {
   const int units = item.rows * (output_dim / kMergeUnitChannels);
@@ -84,12 +114,18 @@ THRUD_SHARED MergeJob merge_job(const Piece& item, int output_dim, int share, in
 
 struct TileLaunch {
   Schedule schedule;
-  int32_t stages;  // An even number.
+  EvenSplit split;   // Made at the launch, like the schedule's unit of cost.
+  bool fills_teams;  // For that split.
+  int32_t tiles_in_flight;
+  int32_t prefetched_tiles;  // Started towards L2 once q has come, to keep memory busy meanwhile.
   int32_t warpgroup_bytes;
   int32_t shared_bytes;      // Of a block, which has schedule.largest_team warpgroups.
-  int32_t prefetched_tiles;  // Into L2, while the previous kernel is still running.
   bool reads_once;           // No other row tile is expected to want the same keys and values.
   bool clears_unowned_rows;  // One launch of a call does.
+
+  // The merge kernel fits beside this one, so it can work out an even split while it waits.
+  bool merge_finds_jobs;
+  int32_t merge_threads;
 };
 
 }  // namespace thrud

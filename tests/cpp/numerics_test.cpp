@@ -86,6 +86,26 @@ TEST_P(Numerics, VeryNegativeLogits) {
   }
 }
 
+// Equal keys share the weight equally however large their logit is, and whatever the sizes of their
+// values. The logits are either side of where one float stops holding an anchor well.
+TEST_P(Numerics, TiesAtHugeLogits) {
+  for (const float logit : {-1e20F, -1e6F, -5e5F, 5e5F, 1e6F, 1e9F, 1e20F}) {
+    for (const int tokens : kStepSizes) {
+      // The first keys are far below the others, so the anchors have to move.
+      Case call = with_requests({{400, tokens}});
+      call.scale = std::abs(logit);
+      call.q = [](const Element& at) { return at.channel == 0 ? 1.0F : 0.0F; };
+      call.k = [=](const Element& at) {
+        const float usual = logit < 0 ? -1 : 1;
+        return at.channel != 0 ? 0 : usual - (at.position < 100 ? 0.5F : 0);
+      };
+      call.v = [](const Element& at) { return (2 + at.noise) * (at.position % 3 == 0 ? 8 : 1); };
+      const Device few = device().with_workers(tokens == 1 ? 3 : 1);
+      EXPECT_TRUE(matches_reference(few, call, kStructured)) << logit;
+    }
+  }
+}
+
 TEST_P(Numerics, SinkCountsOnceHoweverTheWorkIsSplit) {
   Case call = with_requests({{4096}});
   call.q = constant(0);
@@ -186,10 +206,10 @@ TEST_P(Numerics, Magnitudes) {
   }
 }
 
-// In the long-chunk kernel, rows of ordinary size share a factor, unless the scale is extreme or
-// negative. These cross each of those limits.
+// On CUDA, rows of ordinary size share a factor, unless the scale is extreme or negative. These
+// cross each of those limits.
 TEST_P(Numerics, QueriesOfEverySizeWithTheScaleThatUndoesIt) {
-  for (const int power : {-40, -11, -10, 0, 8, 9, 40}) {
+  for (const int power : {-40, -11, -10, -9, 0, 6, 7, 9, 40}) {
     if (format() == THRUD_FORMAT_FP16 && std::abs(power) > 11) continue;
     Case call = with_requests({{330, 20}});
     call.q = noise_times(std::ldexp(1.0F, power));

@@ -1,5 +1,7 @@
 // Launches the attention kernels, and the merge that follows a tile kernel.
 #include "cuda/attention/kernels.cuh"
+#include "cuda/attention/tile/merge.cuh"
+#include "cuda/attention/tile/work.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/traits.cuh"
 #include "plan/workspace.h"
@@ -24,21 +26,44 @@ const Kernels& kernels_for(const Instance& instance) {
        " out of this build");
 }
 
-THRUD_DEVICE Team whole_block() {
-  return {static_cast<int>(blockDim.x) / kWarpgroupThreads, Warpgroup::index()};
+// This block's share of the merge, if the tile kernel cuts its items evenly. Its first warp calls
+// this, and need not wait: the tile kernel waited for the lengths before it let this one start.
+THRUD_DEVICE bool find_even_job(const AttentionProblem& problem, const TileLaunch& launch,
+                                int output_dim, MergeJob& job) {
+  const EvenSplit& split = launch.split;
+  const EvenSplit::Place place = split.place_of(ptx::block_index());
+  const int shares = split.parts_of(place.item, static_cast<int>(gridDim.x));
+  Census census{};
+#pragma unroll 1
+  for (int index = ptx::lane_index(); index < problem.requests; index += ptx::kWarpSize) {
+    const RequestWork work = plan_request(problem, launch.schedule, load_request(problem, index));
+    census.add(split.census_of(problem, launch.schedule, work));
+    if (index != split.request_of(place.item)) continue;
+    Piece item{};
+    split.find_piece(problem, launch.schedule, work, {place.item, 0}, item);
+    const bool merges = work.row_tiles == 1 && item.count > 1;
+    job = merges ? merge_job(item, output_dim, place.part, shares) : MergeJob{};
+  }
+  return split.suits(problem, warp_census(census));
 }
 
-template <int kDim, bool kGeneral>
+template <int kDim>
 __global__ void __launch_bounds__(kMostMergeThreads, 3)
     merge_pieces(const __grid_constant__ AttentionProblem problem,
+                 const __grid_constant__ TileLaunch launch,
                  const __grid_constant__ Partials partials) {
-  ptx::take_turn();
-  const MergeJob job = partials.merge_jobs[blockIdx.x];
-  run_merge<kDim, kGeneral>(problem, job, partials, whole_block());
+  __shared__ MergeJob even_job;
+  ptx::let_successor_start();
+  const bool is_even = launch.merge_finds_jobs &&
+                       __syncthreads_or(ptx::warp_index() == 0 &&
+                                        find_even_job(problem, launch, kDim, even_job)) != 0;
+  if (!is_even) ptx::wait_for_predecessor();
+  const MergeJob job = is_even ? even_job : partials.merge_jobs[blockIdx.x];
+  run_merge<kDim>(problem, job, partials);
 }
 
 // Batch-invariant pieces follow from the request: blockIdx.x is a request and KV head.
-template <int kDim, bool kGeneral>
+template <int kDim>
 __global__ void __launch_bounds__(kMostMergeThreads, 2)
     merge_invariant_pieces(const __grid_constant__ AttentionProblem problem,
                            const __grid_constant__ Schedule schedule,
@@ -49,42 +74,40 @@ __global__ void __launch_bounds__(kMostMergeThreads, 2)
   const RequestWork work =
       plan_request(problem, schedule, load_request(problem, ptx::block_index() / heads));
   const int first_item = ptx::block_index() % heads * work.row_tiles;
-  ptx::wait_for_predecessor();
-  if (work.cuts == 1) return;
-  for (int item = first_item; item < first_item + work.row_tiles; ++item) {
+  const int items = work.cuts == 1 ? 0 : work.row_tiles;
+  for (int item = first_item; item < first_item + items; ++item) {
     const Piece first = invariant_piece(problem, schedule, work, item, 0);
-    run_merge<kDim, kGeneral>(
+    run_merge<kDim>(
         problem, merge_job(first, kDim, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)),
-        partials, whole_block());
+        partials);
   }
+  ptx::wait_for_predecessor();
 }
 
-template <int kDim, bool kGeneral>
+template <int kDim>
 void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
                   const Queue& queue) {
   const Schedule& schedule = tile.schedule;
-  const int size = schedule.row_tile > 16 && schedule.largest_team <= 2 ? 2 : 1;
-  const int threads = size * kWarpgroupThreads;
+  const int threads = tile.merge_threads;
   if (problem.batch_invariant) {
     // In a small batch one long request may have most of the pieces.
     const int items = problem.requests * problem.cache.kv_heads;
-    const int shares = greater(4 / size * queue.sm_count / items, items <= 256 ? 8 : 1);
-    launch<merge_invariant_pieces<kDim, kGeneral>>(queue, {dim3(items, shares), threads}, problem,
-                                                   schedule, partials);
-  } else {
-    launch<merge_pieces<kDim, kGeneral>>(queue, {dim3(schedule.workers), threads}, problem,
+    const int shares =
+        greater(2 * kMostMergeThreads / threads * queue.sm_count / items, items <= 256 ? 8 : 1);
+    launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), threads}, problem, schedule,
                                          partials);
+  } else {
+    launch<merge_pieces<kDim>>(queue, {dim3(schedule.workers), threads}, problem, tile, partials);
   }
 }
 
 Partials divide_workspace(const AttentionProblem& problem, const Schedule& schedule,
-                          void* workspace, int32_t* counters) {
+                          void* workspace) {
   auto* bytes = static_cast<uint8_t*>(workspace);
   const WorkspaceLayout layout = workspace_layout(schedule, problem.shape());
-  static_assert(sizeof(Denominator) == kDenominatorBytes);
-  return {static_cast<MergeJob*>(workspace), reinterpret_cast<float4*>(bytes + layout.outputs_at),
-          reinterpret_cast<Denominator*>(bytes + layout.denominators_at),
-          problem.batch_invariant || instance_for(problem.shape()).general() ? nullptr : counters};
+  static_assert(sizeof(PartialHeader) == kPartialHeaderBytes);
+  return {static_cast<MergeJob*>(workspace), reinterpret_cast<uint4*>(bytes + layout.outputs_at),
+          reinterpret_cast<PartialHeader*>(bytes + layout.headers_at)};
 }
 
 }  // namespace
@@ -96,14 +119,16 @@ void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& q
 }
 
 void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* workspace,
-                  int32_t* counters, const Queue& queue) {
+                  const Queue& queue) {
   tile.schedule = with_costs_that_fit(tile.schedule, problem);
-  const Partials partials = divide_workspace(problem, tile.schedule, workspace, counters);
+  tile.split = EvenSplit(tile.schedule, problem, tile.fills_teams);
+  tile.merge_finds_jobs &= tile.split.cuts_items();
+  const Partials partials = divide_workspace(problem, tile.schedule, workspace);
   const Instance instance = instance_for(problem.shape());
   kernels_for(instance).tiles(problem, tile, partials, queue);
-  if (partials.counters != nullptr || problem.requests == 0) return;
+  if (problem.requests == 0) return;
   with_any_traits(instance, [&]<class T>(T /*traits*/) {
-    launch_merge<T::kOutputDim, T::kGeneral>(problem, tile, partials, queue);
+    launch_merge<T::kOutputDim>(problem, tile, partials, queue);
   });
 }
 

@@ -15,7 +15,7 @@ struct Kernels {
   void (*chunks)(const AttentionProblem&, int min_rows, const Queue&);  // Null if general.
 };
 
-template <Format kFormat, int kDim>
+template <Format kFormat>
 void add_lean_kernels(std::vector<Kernels>& built);
 
 template <Format kFormat>

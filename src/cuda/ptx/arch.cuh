@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #define THRUD_DEVICE __device__ __forceinline__
+#define THRUD_OUTLINED __device__ __noinline__
 
 namespace thrud::cuda::ptx {
 
@@ -39,10 +40,32 @@ THRUD_DEVICE T uniform(T x) {
   return __shfl_sync(kAllLanes, x, 0);
 }
 
+// The same for a condition. A branch on it then needs no code for lanes that part.
+THRUD_DEVICE bool uniform(bool x) { return __any_sync(kAllLanes, static_cast<int>(x)) != 0; }
+
+// Ends the thread here, where a jump to the kernel's end would wait for the instruction cache.
+THRUD_DEVICE void exit_if(bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p exit; }" ::"r"(static_cast<int>(condition))
+               : "memory");
+}
+
+// True in one lane of a whole warp. It needs sm_90.
+THRUD_DEVICE bool is_elected() {
+  int elected = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, -1; selp.s32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // Keeps the compiler from working out what follows from x ahead of a loop, and holding it all in
 // registers.
 THRUD_DEVICE uint32_t here(uint32_t x) {
   asm volatile("" : "+r"(x));
+  return x;
+}
+
+template <class T>
+THRUD_DEVICE T* here(T* x) {
+  asm volatile("" : "+l"(x));
   return x;
 }
 

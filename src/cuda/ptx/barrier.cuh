@@ -29,17 +29,18 @@ class PhaseBarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  // A whole warp calls this, and one lane copies `bytes`, which may be 0, and arrives when they
-  // land.
-  THRUD_DEVICE void copy_bulk(SharedAddress to, const void* from, int bytes, uint64_t policy) {
-    asm volatile(
-        "{ .reg .pred one, any; elect.sync _|one, -1; setp.ne.and.s32 any, %3, 0, one;"
-        "@one mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
-        "@any cp.async.bulk." THRUD_OWN_SHARED
-        ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%1], [%2], %3, [%0], %4; }" ::"r"(address()),
-        "r"(to), "l"(from), "r"(bytes), "l"(policy)
-        : "memory");
+  // A whole warp calls this, and one lane arrives when the bytes have landed, or at once if `from`
+  // is null. They are two neighbouring runs, which go to different places. The second may be empty.
+  template <int kFirstBytes, int kSecondBytes>
+  THRUD_DEVICE void copy_bulk(SharedAddress first, SharedAddress second, const uint8_t* from,
+                              uint64_t policy) {
+    if (!is_elected()) return;
+    if (from == nullptr) return arrive();
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()),
+                 "n"(kFirstBytes + kSecondBytes)
+                 : "memory");
+    start_copy(first, from, kFirstBytes, policy);
+    if constexpr (kSecondBytes > 0) start_copy(second, from + kFirstBytes, kSecondBytes, policy);
   }
 
   // Only the phase's parity counts, so phase -1 is over from the start.
@@ -60,6 +61,14 @@ class PhaseBarrier {
 
  private:
   THRUD_DEVICE SharedAddress address() { return shared_address(&state_); }
+
+  THRUD_DEVICE void start_copy(SharedAddress to, const void* from, int bytes, uint64_t policy) {
+    asm volatile("cp.async.bulk." THRUD_OWN_SHARED
+                 ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(address()), "l"(policy)
+                 : "memory");
+  }
 
   uint64_t state_;
 };

@@ -30,6 +30,16 @@ THRUD_DEVICE uint32_t max_of_fp16_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+THRUD_DEVICE uint32_t max_of_bf16_pairs(uint32_t a, uint32_t b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+THRUD_DEVICE uint32_t sum_of_fp16_pairs(uint32_t a, uint32_t b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 THRUD_DEVICE uint32_t fma_of_fp16_pairs(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;

@@ -35,13 +35,25 @@ THRUD_DEVICE void copy_16_async(SharedAddress to, const void* from, int bytes, u
                : "memory");
 }
 
+// The same with L2's usual policy.
+THRUD_DEVICE void copy_16_async(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+// These two wait for this thread's copies before the mark, and not for those after it.
+THRUD_DEVICE void mark_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+THRUD_DEVICE void wait_for_marked_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+
 THRUD_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 THRUD_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// A whole warp calls this. The address may be null.
 THRUD_DEVICE void prefetch_bulk(const void* address, int bytes) {
+  if (!is_elected() || address == nullptr) return;
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
@@ -92,6 +104,18 @@ THRUD_DEVICE uint32_t load_shared(SharedAddress from) {
   return x;
 }
 
+THRUD_DEVICE uint4 load_16_shared(SharedAddress from) {
+  uint4 x{};
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(from));
+  return x;
+}
+
+THRUD_DEVICE void store_shared(SharedAddress to, uint2 x) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(x.x), "r"(x.y));
+}
+
 THRUD_DEVICE void store_shared(SharedAddress to, uint32_t x) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(x));
 }
@@ -99,6 +123,21 @@ THRUD_DEVICE void store_shared(SharedAddress to, uint32_t x) {
 THRUD_DEVICE void store_shared(SharedAddress to, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z),
                "r"(x.w));
+}
+
+// Stores an accumulator's 16 x 8 tile, packed into `halves` of 8 rows, so that each of its columns
+// becomes two runs of 16 bytes. The pitches are those between columns, and between the two runs.
+THRUD_DEVICE void store_columns(SharedAddress to, int column_pitch, int half_pitch,
+                                const uint32_t (&halves)[2]) {
+  const int lane = lane_index();
+  if constexpr (kHasStoreMatrix) {
+    store_matrices_transposed(to + lane % 8 * column_pitch + lane / 8 % 2 * half_pitch, halves[0],
+                              halves[1]);
+  } else {
+    to += lane / 4 * column_pitch + lane % 4 * 4;
+    store_shared(to, transpose_matrix(halves[0]));
+    store_shared(to + half_pitch, transpose_matrix(halves[1]));
+  }
 }
 
 }  // namespace thrud::cuda::ptx

@@ -38,6 +38,11 @@ THRUD_DEVICE void pin(float (&d)[kSize]) {
   for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+THRUD_DEVICE void pin(Fragment& a) {
+#pragma unroll
+  for (uint32_t& pair : a.x) asm volatile("" : "+r"(pair)::"memory");
+}
+
 // Inline assembly cannot loop over operands, so each width lists its own.
 // clang-format off
 #define THRUD_D4(i) "+f"(d[(i)]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])

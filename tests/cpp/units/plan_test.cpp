@@ -33,35 +33,40 @@ std::vector<Instance> every_instance() {
   return instances;
 }
 
-void check_fit(const platform::Platform& platform, const TileShape& tile) {
+void check_fit(const platform::Platform& platform, const TileShape& tile,
+               platform::Crowd crowd = platform::Crowd::kBatch) {
   SCOPED_TRACE(testing::Message() << platform.name << ' ' << format_info(tile.instance.format).name
                                   << ' ' << head_name(tile.instance.head) << ", " << tile.rows
                                   << " rows");
-  const auto [warpgroups, stages] = platform::occupancy(platform, tile);
+  const auto [warpgroups, tiles] = platform::occupancy(platform, tile, crowd);
   ASSERT_TRUE(warpgroups > 0 || tile.rows > kRowTiles[0] || is_too_wide(platform, tile.instance))
       << "no tile fits";
   if (warpgroups == 0) return;
-  const int bytes = platform::shared_bytes(platform, tile, {warpgroups, stages});
-  EXPECT_GE(bytes, warpgroups * tile.bytes(stages));
+  const int bytes = platform::shared_bytes(platform, tile, {warpgroups, tiles});
+  EXPECT_GE(bytes, warpgroups * tile.bytes(tiles));
   EXPECT_LE(bytes, platform.shared_per_block);
   EXPECT_GT(2 * (bytes + 1024), platform.shared_per_sm) << "a second block fits";
   EXPECT_LE(warpgroups, tile.most_warpgroups());
-  EXPECT_GE(stages, kMinStages);
-  EXPECT_LE(stages, kMaxStages);
+  EXPECT_GE(tiles, 1);
+  EXPECT_LE(tiles, kMostTilesInFlight);
 }
 
 TEST(Platform, TilesFitInSharedMemory) {
   for (const platform::Platform& platform : platform::known()) {
     for (const Instance& instance : every_instance()) {
-      for (const int rows : kRowTiles) check_fit(platform, {instance, rows});
+      for (const int rows : kRowTiles) {
+        // Hopper's code can be given any GPU's tiles.
+        check_fit(platform, {instance, rows, true}, platform::Crowd::kOneRequest);
+        check_fit(platform, {instance, rows, false}, platform::Crowd::kManyForEachSm);
+      }
     }
   }
 }
 
 TEST(Platform, BoardsTakeMoreWarpgroupsThanLargeGpusWithTheSameMemory) {
   const auto warpgroups = [](const char* name) {
-    return platform::occupancy(*platform::find(name), {{Format::kFp6, kHead256, Kind::kLean}, 8})
-        .warpgroups;
+    const TileShape tile{{Format::kFp6, kHead256, Kind::kLean}, 8};
+    return platform::occupancy(*platform::find(name), tile, platform::Crowd::kBatch).warpgroups;
   };
   EXPECT_GT(warpgroups("orin"), warpgroups("a100"));
   EXPECT_GT(warpgroups("thor"), warpgroups("b200"));
@@ -97,18 +102,16 @@ int launches_that_take(const Plan& plan, int rows) {
   return count;
 }
 
-// The merge jobs, the outputs and the denominators each have room, and all end within the size.
+// The merge jobs, the outputs and their headers each have room, and all end within the size.
 void check_workspace(const Gpu& gpu, const AttentionShape& shape, const Schedule& schedule) {
   const WorkspaceLayout layout = workspace_layout(schedule, shape);
   const int64_t rows = partial_rows(schedule, shape);
-  ASSERT_LE(schedule.workers, THRUD_COUNTER_COUNT);
   ASSERT_GE(layout.outputs_at, schedule.workers * int64_t{sizeof(MergeJob)});
   ASSERT_EQ(layout.outputs_at % 16, 0);
-  ASSERT_GE(layout.denominators_at,
-            layout.outputs_at + rows * instance_for(shape).output_dim() * 4);
+  ASSERT_GE(layout.headers_at, layout.outputs_at + rows * instance_for(shape).output_dim() * 2);
   AttentionShape declared = shape;  // A caller does not declare its masks.
   declared.rare_masks = false;
-  ASSERT_GE(workspace_bytes(gpu, declared), layout.denominators_at + rows * 8);
+  ASSERT_GE(workspace_bytes(gpu, declared), layout.headers_at + rows * 16);
 }
 
 TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {

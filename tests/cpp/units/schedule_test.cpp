@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <climits>
 #include <map>
-#include <set>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -81,6 +81,26 @@ Items deal_all(const Batch& batch) {
   return items;
 }
 
+// The same by an even split, or nothing if that does not suit the batch.
+std::optional<Items> split_evenly(const Batch& batch) {
+  const AttentionProblem& problem = batch.problem;
+  const EvenSplit split(batch.schedule, problem, problem.requests % 2 == 0);
+  Census census{};
+  for (int request = 0; request < problem.requests; ++request) {
+    const RequestWork work = plan_request(problem, batch.schedule, load_request(problem, request));
+    census.add(split.census_of(problem, batch.schedule, work));
+  }
+  if (!split.suits(problem, census)) return std::nullopt;
+  Items items;
+  for (int team = 0; team < batch.schedule.workers / split.team(); ++team) {
+    EvenSplit::Place place = split.place_of(team);
+    for (Piece piece{}; split.next(problem, batch.schedule, place, piece);) {
+      items[{piece.request.index, piece.head, piece.first_row}].push_back(piece);
+    }
+  }
+  return items;
+}
+
 void check_item(const Batch& batch, const std::vector<Piece>& pieces, int rows) {
   const Piece& first = pieces.front();
   int end = first.tiles.begin;
@@ -122,10 +142,8 @@ void check_coverage(const Batch& batch, Items items) {
 
 void check_partials(const Batch& batch, const Items& items) {
   std::vector<std::pair<int, int>> used;
-  std::set<int> counters;
   for (const auto& [key, pieces] : items) {
     if (pieces.size() == 1) continue;
-    ASSERT_TRUE(batch.problem.batch_invariant || counters.insert(pieces[0].first_worker).second);
     for (const Piece& piece : pieces) used.emplace_back(piece.partial_row(piece.index), piece.rows);
   }
   std::ranges::sort(used);
@@ -146,6 +164,54 @@ TEST(CoreSchedule, CoversEachTileOnceAndKeepsPartialsApart) {
     ASSERT_NO_FATAL_FAILURE(check_coverage(batch, items));
     ASSERT_NO_FATAL_FAILURE(check_partials(batch, items));
   }
+}
+
+TEST(EvenSplit, CoversEachTileOnceAndKeepsPartialsApart) {
+  const int draws = thrud_test::draws(3000);
+  int suited = 0;
+  for (int draw = 0; draw < draws; ++draw) {
+    SCOPED_TRACE("draw " + std::to_string(draw));
+    Random random(draw);
+    const Batch batch(random);
+    const std::optional<Items> items = split_evenly(batch);
+    if (!items) continue;
+    ++suited;
+    ASSERT_NO_FATAL_FAILURE(check_coverage(batch, *items));
+    ASSERT_NO_FATAL_FAILURE(check_partials(batch, *items));
+  }
+  EXPECT_GT(suited, draws / 10);
+}
+
+// Decoding with 24 query heads and 4 KV heads, on 132 multiprocessors with two warpgroups each.
+bool suits_even_split(const std::vector<int32_t>& lengths) {
+  Random random(0);
+  Batch batch(random);
+  const auto requests = static_cast<int>(lengths.size());
+  batch.problem = {.cache = {.kv_heads = 4},
+                   .q = {.tokens = requests, .heads = 24},
+                   .seq_lens = lengths.data(),
+                   .max_length = kMaxLength,
+                   .requests = requests,
+                   .tokens_each = 1,
+                   .group = 6,
+                   .window = kMaxLength};
+  batch.schedule = {264, 8, 1, INT_MAX, 4, 2};
+  return split_evenly(batch).has_value();
+}
+
+TEST(EvenSplit, SuitsOneRequestAndShortOrEqualOnes) {
+  for (const int length : {0, 1, 1000, 8192, 1 << 20}) {
+    EXPECT_TRUE(suits_even_split({length})) << length;
+    EXPECT_TRUE(suits_even_split(std::vector(8, length))) << length;
+    EXPECT_TRUE(suits_even_split(std::vector(64, length))) << length;
+  }
+  EXPECT_TRUE(suits_even_split({1000, 30, 500}));
+}
+
+TEST(EvenSplit, LeavesToTheScheduleWhatWouldIdleManyTeams) {
+  EXPECT_FALSE(suits_even_split({100'000, 2000, 2000, 2000}));
+  EXPECT_FALSE(suits_even_split(std::vector(20, 32'768)));
+  EXPECT_FALSE(suits_even_split(std::vector(70, 32'768)));
 }
 
 TEST(CoreSchedule, HasNoWorkIfOverlappingRowsWouldOverflowItsSums) {
@@ -180,14 +246,14 @@ TEST(CoreSchedule, DividesByMultiplying) {
 
 TEST(CoreSchedule, MembersOfATeamShareItsTilesEvenly) {
   for (int team = 1; team <= 4; ++team) {
-    const Deal dealt{1, 0, team};
     for (const int size : {0, 1, 2, 3, 5, 64, 1 << 24}) {
-      EXPECT_EQ(dealt.teams_in(size), size / team);
+      EXPECT_EQ(teams_in(size, team), size / team);
       int end = 7;
       for (int member = 0; member < team; ++member) {
-        const Range part = dealt.part_of({7, 7 + size}, member);
+        const Range part = member_tiles({7, 7 + size}, team, member);
         EXPECT_EQ(part.begin, end);
         EXPECT_LE(part.size(), ceil_div(size, team));
+        EXPECT_EQ(part.size() > 0, member < size) << "the idle members come last";
         end = part.end;
       }
       EXPECT_EQ(end, 7 + size);

@@ -11,6 +11,7 @@
 
 #include "cuda/attention/chunk/ring.cuh"
 #include "cuda/attention/chunk/softmax.cuh"
+#include "cuda/attention/common/output.cuh"
 #include "cuda/attention/kernels.cuh"
 #include "cuda/launch.cuh"
 #include "plan/chunk_schedule.h"
@@ -161,15 +162,23 @@ class ChunkReader {
   THRUD_DEVICE void prepare_rows() {
     Piece own = shared_.piece;
     own.first_row += reader_ * kReaderRows;
-    own.rows -= reader_ * kReaderRows;
+    own.rows = lesser(own.rows - reader_ * kReaderRows, kReaderRows);
     const Team alone;
-    constexpr RowFactors kFactors = Pages::kPacked ? RowFactors::kShared : RowFactors::kOwn;
-    Queries<Traits<kFormat, kDim>, kReaderRows, Query, kFactors> rows(problem_, own, alone);
+    Queries<Traits<kFormat, kDim>, kReaderRows, Query> rows(problem_, own, alone, queries());
+    const auto kept = [&](int row) -> ChunkRow& {
+      return shared_.rows[reader_ * kReaderRows + row];
+    };
     rows.locate();
     rows.start_loads();
-    rows.store(queries(), [&](int row, ScoreMap map) {
-      shared_.rows[reader_ * kReaderRows + row] = ChunkRow::of<Pages>(problem_, map);
-    });
+    const float shared =
+        Pages::kPacked
+            ? 1
+            : shared_factor<Pages>(problem_, key_scale<Traits<kFormat, kDim>>(problem_, own));
+    rows.convert([&](int row, float factor) { kept(row) = {{factor * shared, 0}, Anchor::none()}; },
+                 [] {});
+    if constexpr (Pages::kPacked) {
+      rows.find_offsets([&](int row, float offset) { kept(row).map.offset = offset; });
+    }
     ptx::publish_to_async_proxy();
     ptx::sync_threads(kFirstOwn + reader_, kWarpgroupThreads);
     const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
@@ -251,7 +260,7 @@ class ChunkReader {
          row += ptx::kWarpSize / kOutputLanes) {
       OutputSlice<Traits<kFormat, kDim>>(rows + row * kOutputPitch)
           .store(OutputRow::of(problem_, piece, warp_row() + row).address(problem_),
-                 problem_.out.dtype, kDim, 1);
+                 problem_.out.dtype, 1);
     }
   }
 

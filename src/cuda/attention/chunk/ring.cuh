@@ -103,7 +103,7 @@ class ChunkFiller {
     const auto steps = 2 * Ring::spans_of(piece_);
     if (steps == 0) return;
     pipeline_.pages().follow(pipeline_.pages().restart(), view_);
-    if constexpr (!kDirect) pipeline_.fill();
+    if constexpr (!kDirect) pipeline_.fill(kStages);
 #pragma unroll 1
     for (uint32_t step = 0; step < steps; step += 2) {
       const int position = Ring::position_of(piece_, step / 2) + ptx::warp_index() * kBlockTokens;

@@ -15,26 +15,10 @@ namespace thrud::cuda {
 // Where a token's scale lies among the 16 of its block. A lane's four are neighbours.
 THRUD_DEVICE int scale_place(int token) { return token % 8 / 2 * 4 + token / 8 * 2 + token % 2; }
 
-// What the keys' scales of a packed cache are multiplied by as they enter the ring: the factor of
-// every row that takes kSharedPower. The limits keep that product in range.
-template <class Codec>
-THRUD_DEVICE float shared_factor(const AttentionProblem& problem) {
-  return clamped(problem.scale, 0x1p-30F, 0x1p30F) * kLog2E * (Codec::kUnit / (1 << kSharedPower));
-}
-
 // In shared memory, since the products take nearly all the registers.
 struct alignas(16) ChunkRow {
   ScoreMap map;  // For a packed cache, its factor is what shared_factor() lacks.
   Anchor anchor;
-
-  template <class Codec>
-  THRUD_DEVICE static ChunkRow of(const AttentionProblem& problem, ScoreMap map) {
-    if constexpr (Codec::kPacked) {
-      const float shared = shared_factor<Codec>(problem);
-      map.factor = map.factor == shared ? 1 : __fdividef(map.factor, shared);
-    }
-    return {map, Anchor::none()};
-  }
 
   // A softcap needs the scores as they are.
   [[nodiscard]] THRUD_DEVICE bool has_small_anchor(float softcap) const {

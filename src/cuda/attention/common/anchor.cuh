@@ -17,6 +17,7 @@ inline constexpr float kLift = 7;
 inline constexpr float kWeightLimit = 15;
 
 // A token with zeros for values still counts in the denominator, which must not overflow.
+inline constexpr float kLeastValueScale = 0x1p-64F;
 THRUD_DEVICE float log_value_scale(float scale) { return fmaxf(ptx::log2_fast(scale), -64.0F); }
 
 // The two parts stay apart, since a large score would absorb the other.
@@ -73,6 +74,11 @@ struct alignas(8) Denominator {
     const float rest = anchor.shift + ptx::log2_fast(terms);
     const float top = anchor.score + rest;
     return {top, ptx::exp2_fast((anchor.score - top) + rest)};
+  }
+
+  // With `offset` added to every score.
+  [[nodiscard]] THRUD_DEVICE Denominator raised_by(float offset) const {
+    return {fmaxf(top + offset, -FLT_MAX), sum};
   }
 
   [[nodiscard]] THRUD_DEVICE float against(float other_top) const {

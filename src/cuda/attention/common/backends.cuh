@@ -36,6 +36,7 @@ struct MmaSync {
   THRUD_DEVICE static void end() {}
   THRUD_DEVICE static void drain() {}
   THRUD_DEVICE static void pin(Accumulator& /*d*/) {}
+  THRUD_DEVICE static void pin(Fragment& /*a*/) {}
 
   template <class Layout>
   THRUD_DEVICE static SharedAddress operand(SharedAddress start) {
@@ -86,6 +87,7 @@ struct Wgmma {
   }
   THRUD_DEVICE static void drain() { ptx::wgmma_wait<0>(); }
   THRUD_DEVICE static void pin(Accumulator& d) { ptx::pin(d); }
+  THRUD_DEVICE static void pin(Fragment& a) { ptx::pin(a); }
 
   template <class Layout>
   THRUD_DEVICE static uint64_t operand(SharedAddress start) {

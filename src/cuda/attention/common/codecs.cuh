@@ -7,8 +7,9 @@
 //   Keys, Values   the decoder of each, which has:
 //     fetch        reads a slice of a block, 16 channels for each fragment that it will make
 //     widen        makes those fragments: tokens x channels, or transposed
-//   pair_in_word   which pair of 16 channels each pair of a fragment's columns is; q must match
-//   value_channel  which of 16 channels each row of a transposed fragment is
+//   kInterleaved   whether a fragment of keys has the even pairs of its 16 channels first, which q
+//                  must match, and a transposed fragment the even channels
+//   pair_in_word   which pair of 16 channels each pair of a fragment's columns is
 #pragma once
 
 #include "core/decode.h"
@@ -30,8 +31,8 @@ struct Words {
 };
 
 struct NaturalOrder {
+  static constexpr bool kInterleaved = false;
   THRUD_DEVICE static constexpr int pair_in_word(int word) { return word; }
-  THRUD_DEVICE static constexpr int value_channel(int row) { return row; }
 };
 
 // ldmatrix gives 8 x 8 quarters with the token halves adjacent. Values have tokens as columns.
@@ -95,7 +96,9 @@ struct PlainRows {
     const int token = ptx::lane_index() / kLanes;
 #pragma unroll
     for (int first = 0; first < kChunks; first += kLanes) {
-      const int chunk = first + ptx::lane_index() % kLanes;
+      int chunk = first + ptx::lane_index() % kLanes;
+      // With mma.sync, addresses worked out ahead of the tiles would spill at the widest rows.
+      if constexpr (kChunks > kLanes && !ptx::kHasWgmma) chunk = static_cast<int>(ptx::here(chunk));
       const bool exists = chunk * kCopyBytes < bytes;
       const uint8_t* own = from + token * side.token_stride + (exists ? chunk * kCopyBytes : 0);
 #pragma unroll
@@ -162,7 +165,7 @@ struct Fp8Codec : PlainRows<kDim> {
   // ldmatrix moves pairs of bytes, so a lane gets channels 4c to 4c + 3 of a key, and channels 2g
   // and 2g + 1 of two values.
   THRUD_DEVICE static constexpr int pair_in_word(int word) { return word % 4 * 2 + word / 4; }
-  THRUD_DEVICE static constexpr int value_channel(int row) { return row % 8 * 2 + row / 8; }
+  static constexpr bool kInterleaved = true;
 
   // Bytes 0 and 1 of x, or 2 and 3 if kHigh. Transposed: bytes 0 and 2, or 1 and 3.
   template <bool kTransposed, bool kHigh>

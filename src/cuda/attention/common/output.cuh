@@ -3,6 +3,7 @@
 
 #include "core/rotation.h"
 #include "cuda/attention/common/anchor.cuh"
+#include "cuda/attention/common/packets.cuh"
 #include "cuda/attention/common/view.cuh"
 #include "cuda/row.cuh"
 
@@ -38,11 +39,6 @@ struct OutputRow {
 
 THRUD_DEVICE float4 scaled(float4 x, float factor) {
   return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
-}
-
-THRUD_DEVICE float4 plus_scaled(float4 sum, float4 x, float factor) {
-  return {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
-          fmaf(factor, x.w, sum.w)};
 }
 
 // Writes groups of four channels, kStep channels apart. Tensors may have any stride, so a row may
@@ -86,17 +82,13 @@ THRUD_DEVICE void store_quads(uint8_t* row, Dtype dtype, int channel, const floa
   }
 }
 
-// The same for those groups that begin before channel `end`, if kBounded.
-template <bool kBounded, int kCount, int kStep>
-THRUD_DEVICE void store_quads_before(int end, uint8_t* row, Dtype dtype, int channel,
-                                     const float4 (&x)[kCount]) {
-  if constexpr (kBounded) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (channel + i * kStep < end) store_quads<1, kStep>(row, dtype, channel + i * kStep, {x[i]});
-    }
+// Eight neighbouring channels, in one store if they can be.
+THRUD_DEVICE void store_packet(uint8_t* row, Dtype dtype, int channel, const Packet& packet) {
+  const float* x = packet.x;
+  if (dtype != Dtype::kFp32 && reinterpret_cast<uintptr_t>(row) % sizeof(uint4) == 0) {
+    *reinterpret_cast<uint4*>(row + 2 * channel) = packet.narrowed(dtype);
   } else {
-    store_quads<kCount, kStep>(row, dtype, channel, x);
+    store_quads<2, 4>(row, dtype, channel, {{x[0], x[1], x[2], x[3]}, {x[4], x[5], x[6], x[7]}});
   }
 }
 
@@ -113,15 +105,7 @@ class OutputSlice {
     }
   }
 
-  THRUD_DEVICE void blend(float own_weight, const OutputSlice& other, float weight) {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      quads_[i] = plus_scaled(scaled(quads_[i], own_weight), other.quads_[i], weight);
-    }
-  }
-
-  // Writes the row's first `channels`. Those are all of them, unless the instance is general.
-  THRUD_DEVICE void store(uint8_t* to, Dtype dtype, int channels, float factor) {
+  THRUD_DEVICE void store(uint8_t* to, Dtype dtype, float factor) {
     constexpr bool kRotated = format_info(T::kFormat).rotates_values();
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
@@ -129,7 +113,7 @@ class OutputSlice {
       quads_[i] = scaled(quads_[i], kRotated ? factor * norm : factor);
     }
     if constexpr (kRotated) unrotate<0>();
-    store_quads_before<T::kGeneral, kQuads, kStep>(channels, to, dtype, first_channel(), quads_);
+    store_quads<kQuads, kStep>(to, dtype, first_channel(), quads_);
   }
 
  private:
@@ -162,12 +146,18 @@ class OutputSlice {
   float4 quads_[kQuads];
 };
 
-// Gives the rows that no request owns the result of seeing nothing, a warp to a row. Finding them
-// costs a trip to memory, so only the last blocks do it: they are the likeliest to be idle.
+// Finding the rows that no request owns costs a trip to memory, so only the last blocks do it: they
+// are the likeliest to be idle.
+THRUD_DEVICE int clearing_blocks() { return ceil_div(static_cast<int>(gridDim.x), 4); }
+THRUD_DEVICE int block_from_the_end() {
+  return static_cast<int>(gridDim.x) - 1 - ptx::block_index();
+}
+THRUD_DEVICE bool clears_unowned_rows() { return block_from_the_end() < clearing_blocks(); }
+
+// Gives those rows the result of seeing nothing, a warp to a row.
 THRUD_DEVICE void clear_unowned_rows(const AttentionProblem& problem) {
-  const int blocks = ceil_div(static_cast<int>(gridDim.x), 4);
-  const int block = static_cast<int>(gridDim.x) - 1 - ptx::block_index();
-  if (block >= blocks) return;
+  const int blocks = clearing_blocks();
+  const int block = block_from_the_end();
   const Range owned = owned_tokens(problem);
   const int warps = static_cast<int>(blockDim.x) / ptx::kWarpSize;
   const int heads = problem.q.heads;

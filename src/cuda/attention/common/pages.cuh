@@ -45,41 +45,52 @@ class PageWalk {
     copied_ = 0;
     if (ptx::lane_index() == 0) bad_.met[Warpgroup::warp()] = 0;
     __syncwarp();
-    // The stages may have been used for other things since the last piece's copies.
-    if constexpr (kBulk) ptx::publish_to_async_proxy();
     return look_up();
+  }
+
+  // Must come between a copy and any earlier store to its barrier or its place.
+  THRUD_DEVICE static void publish_stores() {
+    if constexpr (kBulk) ptx::publish_to_async_proxy();
   }
 
   // Pages that no row sees may have any id. The view is an argument as it need not be shared yet.
   THRUD_DEVICE void follow(const PageEntry& entry, const View& view) {
     const Cache& cache = problem_.cache;
-    keys_ = values_ = nullptr;
-    if (entry.address == nullptr || position() >= view.by_any.end ||
-        position() + kBlockTokens <= view.by_any.begin) {
-      return;
-    }
-    if (cache.holds_page(entry.page)) {
-      keys_ = cache.keys.block(entry.page, piece_.head, entry.block);
-      if constexpr (!Codec::kPacked)
-        values_ = cache.values.block(entry.page, piece_.head, entry.block);
-    } else {
-      atomicOr(bad_.met + Warpgroup::warp(), 1);
+    const int first = position();
+    const bool wanted = (entry.address != nullptr) & (first < view.by_any.end) &
+                        (first + kBlockTokens > view.by_any.begin);
+    const bool copies = cache.holds_page(entry.page) && wanted;
+
+    // With no branch, all but the last term is worked out while the page id is on its way.
+    const auto block_of = [&](const CacheSide& side) {
+      const uint8_t* in_first_page = side.block(0, piece_.head, entry.block);
+      return copies ? in_first_page + static_cast<uint32_t>(entry.page) * side.page_stride
+                    : nullptr;
+    };
+    keys_ = block_of(cache.keys);
+    if constexpr (!Codec::kPacked) values_ = block_of(cache.values);
+    if (wanted && !copies) atomicOr(bad_.met + Warpgroup::warp(), 1);
+  }
+
+  // Starts the first tile towards L2.
+  THRUD_DEVICE void prefetch() const {
+    const uint8_t* keys = from_lane(keys_, 0);
+    if constexpr (kBulk) {
+      ptx::prefetch_bulk(keys, Codec::kBlock.bytes());
+    } else if constexpr (!Codec::kPacked) {
+      const uint8_t* values = from_lane(values_, 0);
+      if (keys == nullptr) return;
+      Codec::prefetch(keys, problem_.cache, Part::kKey);
+      Codec::prefetch(values, problem_.cache, Part::kValue);
     }
   }
 
-  // Starts the first tiles towards L2.
-  THRUD_DEVICE void prefetch(int tiles) const {
+  // The same for the `count` tiles after those that are being copied. Only where it is cheap.
+  THRUD_DEVICE void prefetch_next(int count) const {
     if constexpr (kBulk) {
-      if (ptx::lane_index() < tiles && keys_ != nullptr)
-        ptx::prefetch_bulk(keys_, Codec::kBlock.bytes());
-    } else if constexpr (!Codec::kPacked) {
 #pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile) {
-        const uint8_t* keys = from_lane(keys_, tile);
-        const uint8_t* values = from_lane(values_, tile);
-        if (keys == nullptr) continue;
-        Codec::prefetch(keys, problem_.cache, Part::kKey);
-        Codec::prefetch(values, problem_.cache, Part::kValue);
+      for (int tile = 0; tile < count; ++tile) {
+        ptx::prefetch_bulk(from_lane(keys_, copied_ + tile), Codec::kBlock.bytes());
       }
     }
   }
@@ -94,6 +105,17 @@ class PageWalk {
     if constexpr (kTiles == 2) copy_block<kPart>(to, 0, kBulk ? landed : nullptr, reads_once);
     copy_block<kPart>(to + (kTiles - 1) * tile_pitch, kTiles - 1, landed, reads_once);
     if constexpr (kPart == Part::kValue) copied_ += kTiles;
+  }
+
+  // The same for the keys and values of one packed tile, with one arrival for both. If kAdjacent,
+  // the values' place follows the keys' as it does in the cache. It needs bulk copies.
+  template <bool kAdjacent>
+  THRUD_DEVICE void copy_both(SharedAddress keys, SharedAddress values, ptx::PhaseBarrier& landed,
+                              uint64_t policy) {
+    constexpr BlockLayout kBlock = Codec::kBlock;
+    constexpr int kFirst = kAdjacent ? kBlock.bytes() : kBlock.values_at();
+    landed.copy_bulk<kFirst, kBlock.bytes() - kFirst>(keys, values, from_lane(keys_, copied_++),
+                                                      policy);
   }
 
   // Must follow each tile's copies but a piece's first 31.
@@ -111,8 +133,8 @@ class PageWalk {
     if constexpr (kBulk) {
       constexpr BlockLayout kBlock = Codec::kBlock;
       constexpr int kBytes = kKeys ? kBlock.values_at() : kBlock.value_bytes;
-      landed->copy_bulk(to, from + (kKeys ? 0 : kBlock.values_at()), from == nullptr ? 0 : kBytes,
-                        policy);
+      const uint8_t* own = kKeys || from == nullptr ? from : from + kBlock.values_at();
+      landed->copy_bulk<kBytes, 0>(to, 0, own, policy);
     } else {
       if (from != nullptr) Codec::template copy<kPart>(to, from, problem_.cache, policy);
       if (landed != nullptr) landed->arrive_after_copies();

@@ -32,15 +32,16 @@ class Pipeline {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) landed_[stage].init(Walk::kArrivals);
     }
+    Walk::publish_stores();
     __syncwarp();
   }
 
   THRUD_DEVICE Walk& pages() { return pages_; }
 
-  // Starts a copy into every stage. The walk is at the start of a piece.
-  THRUD_DEVICE void fill() {
+  // Starts a copy into the next `count` stages. Each piece begins by filling them all.
+  THRUD_DEVICE void fill(int count) {
 #pragma unroll 1
-    for (int stage = 0; stage < stages_.count; stage += 2) {
+    for (int stage = 0; stage < count; stage += 2) {
       copy_next<Part::kKey>();
       copy_next<Part::kValue>();
     }
@@ -67,8 +68,6 @@ class Pipeline {
       landed_[stage].wait(stage < key_stage_ ? phase_ ^ 1 : phase_);
     }
   }
-
-  [[nodiscard]] THRUD_DEVICE SharedAddress start() const { return stages_.first; }
 
   [[nodiscard]] THRUD_DEVICE SharedAddress own_block(SharedAddress stage) const {
     return stage + warp_ * kBlockPitch;

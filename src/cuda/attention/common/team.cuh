@@ -25,13 +25,25 @@ struct Warpgroup {
 
   // The same, and whether any thread's `vote` is true.
   THRUD_DEVICE static bool any(bool vote) {
-    return ptx::sync_threads_or(1 + index(), kWarpgroupThreads, vote);
+    return ptx::uniform(ptx::sync_threads_or(1 + index(), kWarpgroupThreads, vote));
   }
 };
 
 struct alignas(8) Team {
   int size = 1;
   int member = 0;  // This warpgroup's place in it.
+
+  // This warpgroup's, where all have that size.
+  THRUD_DEVICE static Team of(int size) {
+    const int index = Warpgroup::fresh_index();
+    return {size, index - teams_in(index, size) * size};
+  }
+
+  // Neighbours go to different multiprocessors, in case the last ones have no work.
+  [[nodiscard]] THRUD_DEVICE int number() const {
+    return teams_in(Warpgroup::fresh_index(), size) * static_cast<int>(gridDim.x) +
+           ptx::block_index();
+  }
 
   [[nodiscard]] THRUD_DEVICE int threads() const { return size * kWarpgroupThreads; }
 

@@ -30,7 +30,7 @@ struct View {
   // A whole warp calls this.
   THRUD_DEVICE static View of(const AttentionProblem& problem, const Piece& piece) {
     View view = without_tree(problem, piece);
-    if (problem.tree_mask == nullptr || view.by_any.end == 0) return view;
+    if (problem.tree_mask == nullptr || ptx::uniform(view.by_any.end == 0)) return view;
 
     const int first = place_of(problem, piece, 0).token;
     const int last = place_of(problem, piece, piece.rows - 1).token;

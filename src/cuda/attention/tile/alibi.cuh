@@ -20,14 +20,11 @@ class Alibi {
                   piece.request.step_start() + place.token};
   }
 
-  // `first_position` is that of the warp's 16 tokens.
-  THRUD_DEVICE void apply(float (&scores)[kRows / 2], int first_position) const {
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) {
-      const Row row = rows_[accumulator_column(i)];
-      const auto ahead = static_cast<float>(first_position + accumulator_row(i) - row.position);
-      scores[i] = fmaf(-row.slope, fabsf(ahead), scores[i]);
-    }
+  // `first_position` is that of the warp's 16 tokens, and i the score's place in the accumulator.
+  [[nodiscard]] THRUD_DEVICE float biased(float score, int i, int first_position) const {
+    const Row row = rows_[accumulator_column(i)];
+    const auto ahead = static_cast<float>(first_position + accumulator_row(i) - row.position);
+    return fmaf(-row.slope, fabsf(ahead), score);
   }
 
  private:

@@ -9,281 +9,212 @@
 // Each of four warps has 16 tokens of the scores, and a quarter of the output's channels.
 #pragma once
 
-#include "cuda/attention/common/pipeline.cuh"
-#include "cuda/attention/tile/alibi.cuh"
-#include "cuda/attention/tile/partials.cuh"
-#include "cuda/attention/tile/softmax.cuh"
-#include "cuda/attention/tile/work.cuh"
+#include "cuda/attention/tile/products.cuh"
+#include "cuda/attention/tile/results.cuh"
 
 namespace thrud::cuda {
 
 template <class T, int kRows>
 class TileAttention {
  public:
-  static constexpr TileShape kShape{T::kInstance, kRows};
   static constexpr bool kGeneral = T::kGeneral;
   static constexpr int kOutputDim = T::kOutputDim;
-  using Pages = Codec<T>;
-  using Stream = Pipeline<Pages, kShape.block_pitch()>;
+  using Memory = TileMemory<T, kRows>;
+  using Stream = typename Memory::Stream;
 
-  struct Shared {
-    Work work;
-    View view;
-    BadPages bad_pages;
-    float value_unit;
-    StageBarriers<kMaxStages> landed;
-    RowTable<kRows> rows;
-    [[no_unique_address]] std::conditional_t<kGeneral, Alibi<kRows>, NoAlibi> alibi;
-  };
-  static_assert(sizeof(Shared) <= kShape.table_bytes());
-
-  THRUD_DEVICE static Stream make_pipeline(const AttentionProblem& problem,
-                                           const TileLaunch& launch, Shared& shared) {
-    return {{problem, shared.work.piece(), shared.view, shared.bad_pages},
-            shared.landed,
-            {ptx::shared_address(&shared) + kWeightsAt + kWeightBytes, launch.stages,
-             launch.reads_once}};
+  THRUD_DEVICE static Stream make_stream(const AttentionProblem& problem, const TileLaunch& launch,
+                                         Memory& memory) {
+    return {{problem, memory.work.piece(), memory.view, memory.bad_pages},
+            memory.landed,
+            memory.stream(),
+            launch};
   }
 
   THRUD_DEVICE TileAttention(const AttentionProblem& problem, const TileLaunch& launch,
-                             Stream& pipeline, Shared& shared)
+                             Stream& stream, Memory& memory)
       : problem_(problem),
         launch_(launch),
-        piece_(shared.work.piece()),
-        team_(shared.work.team()),
-        pipeline_(pipeline),
-        shared_(shared),
-        rows_(problem, piece_, team_),
-        softmax_(shared.rows) {}
+        piece_(memory.work.piece()),
+        stream_(stream),
+        memory_(memory),
+        rows_(problem, piece_, memory.work.team(), leader().queries()) {}
 
   // All that follows from the piece and the page table alone.
-  THRUD_DEVICE PageEntry prepare(const Partials& partials) {
-    const PageEntry entry = pipeline_.pages().restart();
+  THRUD_DEVICE PageEntry prepare() {
+    const PageEntry entry = stream_.pages().restart();
     const View view = View::of(problem_, piece_);
-    if (Warpgroup::thread() == 0) shared_.view = view;
+    if (Warpgroup::thread() == 0) memory_.view = view;
     rows_.locate();
-    shared_.rows.reset(problem_, piece_, partials, kGeneral ? kOutputDim : problem_.out.dim);
-    pipeline_.pages().follow(entry, view);
+    memory_.rows.reset(problem_, piece_);
+    has_new_rows_ = !ptx::uniform(memory_.work.has_same_rows()) && rows_.has_rows();
+    stream_.pages().follow(entry, view);
     return entry;
   }
 
   THRUD_DEVICE void prefetch() {
-    pipeline_.pages().prefetch(launch_.prefetched_tiles);
+    stream_.pages().prefetch();
     rows_.prefetch();
   }
 
-  // Reads q and starts on the cache. A barrier of the team must follow.
+  THRUD_DEVICE void ask_for_rows() {
+    if (has_new_rows_) rows_.start_loads();
+  }
+
+  // Starts on the cache, and makes q ready. A barrier of the team must follow.
   THRUD_DEVICE void begin() {
-    rows_.start_loads();
-    const float value_unit = Pages::kUnit * problem_.cache.values.scale(piece_.head);
-    pipeline_.fill();
-    if (shared_.work.has_same_rows()) return;
-    rows_.store(queries(), [&](int row, ScoreMap map) {
-#pragma unroll 1
-      for (int i = 0; i < team_.size; ++i) member(i).rows.maps[row] = map;
-    });
-    if constexpr (kGeneral) shared_.alibi.reset(problem_, piece_);
-    if (Warpgroup::thread() == 0) shared_.value_unit = value_unit;
-    Mma::publish_operand();
+    constexpr bool kHasScales = T::kFormat == Format::kFp8;
+    const float2 scales{key_scale<T>(problem_, piece_),
+                        kHasScales ? problem_.cache.values.scale(piece_.head) : 1};
+
+    // One tile before q, since other multiprocessors' loads of it would queue behind more. If there
+    // are no more, the wait for q is a good time to say so.
+    const int tiles = ptx::uniform(piece_.tiles.size());
+    const int all = tiles > 0 ? launch_.tiles_in_flight : 0;
+    const int early = tiles > 1 ? 1 : all;
+    stream_.fill(early);
+    if (has_new_rows_) convert_rows();
+    stream_.fill(all - early);
+    if constexpr (kGeneral) memory_.alibi.reset(problem_, piece_);
+    if (kHasScales && Warpgroup::thread() == 0) memory_.head_scales = scales;
   }
 
   THRUD_DEVICE void run(const Partials& partials) {
-    // Copies, where there are the registers for them.
-    std::conditional_t<kHasSpareRegisters, const Range, const Range&> tiles = piece_.tiles;
-    std::conditional_t<kHasSpareRegisters, const Range, const Range&> unmasked =
-        shared_.view.by_all;
-    const SharedAddress q = ptx::uniform(queries());
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const int position = tile * kTileTokens + Warpgroup::warp() * kBlockTokens;
-      const bool at_edge = needs_mask(unmasked, position, kBlockTokens);
-
-      const SharedAddress keys = pipeline_.own_block(pipeline_.template wait<Part::kKey>());
-      Scores scores;
-      multiply_keys(scores, kTightOnOrin ? ptx::here(q) : q, keys);
-      softmax_.scale(scores, keys, problem_.softcap);
-      if constexpr (kGeneral) {
-        if (problem_.rare.alibi_slopes != nullptr) shared_.alibi.apply(scores, position);
-      }
-      __syncwarp();
-      pipeline_.template release<Part::kKey>();
-
-      const SharedAddress values = pipeline_.template wait<Part::kValue>();
-      if (at_edge) mask(scores, pipeline_.own_block(values), position);
-      softmax_.template update<Mma>(scores, output_, weights(), tile == tiles.begin);
-      multiply_values(values);
-      Warpgroup::sync();
-      pipeline_.template release<Part::kValue>();
-    }
-    write(partials);
+    Output output = {};
+    if (ptx::uniform(piece_.tiles.size() > 0)) attend(output);
+    TileResults<T, kRows>(problem_, launch_, partials, memory_).write(output);
   }
 
  private:
-  static constexpr int kSlices = kOutputDim / kGroupChannels;  // A warp's, of 16 channels each.
-  static constexpr int kBlockPitch = kShape.block_pitch();
-  static constexpr int kWeightsAt = kShape.table_bytes() + kShape.query_bytes();
-  static constexpr int kWeightBytes = kShape.weight_bytes();
-  static constexpr int kOutputPitch = kShape.output_pitch();
-  // On sm_87 these kernels would spill a register if they read ahead, or held addresses within q.
-  static constexpr bool kTightOnOrin =
-      ptx::kCapability == 87 && T::kFormat == Format::kFp8 && kOutputDim == 256 && kRows == 8;
-  static constexpr bool kHasSpareRegisters = kRows * kOutputDim < 64 * 256 && !kTightOnOrin;
+  using Pages = Codec<T>;
   using Mma = Backend<Pages::kType, kRows>;
-  using Scores = float[kRows / 2];
+  using Scores = TileScores<Pages, kRows>;
+  using Output = typename TileResults<T, kRows>::Output;
+  static constexpr TileShape kShape = Memory::kShape;
 
-  [[nodiscard]] THRUD_DEVICE Shared& member(int index) const {
-    return *reinterpret_cast<Shared*>(reinterpret_cast<uint8_t*>(&shared_) +
-                                      (index - team_.member) * launch_.warpgroup_bytes);
+  // What is left of a thread's registers beside its output, scores and sums. Stages need more of
+  // the rest than a ring does, and mma.sync more than wgmma.
+  static constexpr int kSpareRegisters = kShape.registers() - kRows -
+                                         kRows * kOutputDim / kWarpgroupThreads -
+                                         (kShape.has_ring() ? 0 : 12) - (ptx::kHasWgmma ? 0 : 12);
+  static constexpr bool kHoldsAnchors = kSpareRegisters - kRows / 4 >= kWorkingRegisters;
+  using Products = TileProducts<T, kRows, Stream::kValuePitch, kSpareRegisters>;
+
+  [[nodiscard]] THRUD_DEVICE Memory& leader() const { return memory_.member(0, launch_); }
+
+  [[nodiscard]] THRUD_DEVICE bool has_alibi() const {
+    return kGeneral && problem_.rare.alibi_slopes != nullptr;
   }
 
-  [[nodiscard]] THRUD_DEVICE SharedAddress queries() const {
-    return ptx::shared_address(&member(0)) + kShape.table_bytes();
-  }
-
-  THRUD_DEVICE static float* finished_row(Shared& shared, int row) {
-    return reinterpret_cast<float*>(&shared) + kWeightsAt / 4 + row * kOutputPitch;
-  }
-
-  [[nodiscard]] THRUD_DEVICE SharedAddress weights() const {
-    return pipeline_.start() - kWeightBytes;
-  }
-
-  // Calls use(i, fragments) for kBatches of them, each read from shared memory a batch ahead where
-  // there are the registers for it.
-  template <class Decoder, bool kTransposed, int kBatches, int kCount, class Fetch, class Use>
-  THRUD_DEVICE static void in_batches(const Fetch& fetch, const Use& use) {
-    constexpr bool kAhead = !Pages::kSixteenBit && kHasSpareRegisters;
-    auto stored = fetch(0);
-#pragma unroll
-    for (int i = 0; i < kBatches; ++i) {
-      if (!kAhead && i > 0) stored = fetch(i);
-      const auto current = stored;
-      if (kAhead && i + 1 < kBatches) stored = fetch(i + 1);
-      Fragment fragments[kCount];
-      Decoder::template widen<kTransposed>(fragments, current);
-      Mma::begin();
-      use(i, fragments);
-      Mma::end();
-    }
-    Mma::drain();
-  }
-
-  THRUD_DEVICE static void multiply_keys(Scores& scores, SharedAddress rows, SharedAddress block) {
-    const auto q = Mma::template operand<QueryOperand<kRows>>(rows);
-    in_batches<typename Pages::Keys, false, ceil_div(T::kKeyDim, kGroupChannels), 4>(
-        [&](int slice) { return Pages::Keys::template fetch<false, 4>(block, slice); },
-        [&](int slice, const Fragment* keys) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            if (16 * (4 * slice + i) >= T::kKeyDim) continue;
-            Mma::template multiply<QueryOperand<kRows>, 1>(&scores, keys + i, q, 4 * slice + i,
-                                                           slice + i > 0);
-          }
-        });
-    Mma::pin(scores);
-  }
-
-  THRUD_DEVICE void multiply_values(SharedAddress stage) {
-    const auto p = Mma::template operand<Operand<kRows>>(weights());
-    pin_output();
-    constexpr int kAtOnce = lesser(kSlices, 4);
-    constexpr int kEach = kSlices / kAtOnce;  // Batches for each block of tokens.
-    in_batches<typename Pages::Values, true, kTileBlocks * kEach, kAtOnce>(
-        [&](int i) {
-          return Pages::Values::template fetch<true, kAtOnce>(
-              stage + i / kEach * kBlockPitch, Warpgroup::warp() * kEach + i % kEach);
-        },
-        [&](int i, const Fragment* values) {
-          Mma::template multiply<Operand<kRows>, kAtOnce>(output_ + i % kEach * kAtOnce, values, p,
-                                                          i / kEach, true);
-        });
-    pin_output();
-  }
-
-  THRUD_DEVICE void pin_output() {
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) Mma::pin(output_[slice]);
-  }
-
-  THRUD_DEVICE void mask(Scores& scores, SharedAddress values, int position) {
-    const int step_start = piece_.request.step_start();
-    softmax_.mask(scores, position, step_start, shared_.view.by_any);
-    if constexpr (!Pages::kPacked) {
-      const int own = position + ptx::lane_index() % kBlockTokens;
-      if (!shared_.view.by_any.contains(own, step_start)) Pages::clear_token(values);
-    }
-  }
-
-  // Rows pass through shared memory, where the team adds them up and they leave in whole lines.
-  THRUD_DEVICE void write(const Partials& partials) {
-    softmax_.share_sums();
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-#pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) {
-        const int channel =
-            (Warpgroup::warp() * kSlices + slice) * 16 + Pages::value_channel(accumulator_row(i));
-        finished_row(shared_, accumulator_column(i))[channel] = output_[slice][i];
+  THRUD_DEVICE void convert_rows() {
+    ScoreMap* maps = leader().rows.maps;
+    rows_.convert([&](int row, float factor) { maps[row] = {factor, 0}; },
+                  [&] { stream_.pages().prefetch_next(launch_.prefetched_tiles); });
+    if constexpr (Pages::kPacked) {
+      if (problem_.lse != nullptr || problem_.sinks != nullptr || problem_.softcap != 0) {
+        rows_.find_offsets([&](int row, float offset) { maps[row].offset = offset; });
       }
     }
-    const Team team = team_;
-    team.sync();
-    // Only for racecheck, which can miss the first: see docs/kernels.md.
-    if (team.size > 1) team.sync();
+    Mma::publish_operand();
+  }
 
-    bool broken = piece_.request.broken;
+  THRUD_DEVICE void attend(Output& output) {
+    Softmax<Pages, kRows, kHoldsAnchors> softmax(memory_.rows);
+    const SharedAddress q = ptx::uniform(leader().queries());
+    const float factor = shared_factor<Pages>(problem_, memory_.scales().x);
+    const Range usual = usual_tiles();
+    const int end = ptx::uniform(piece_.tiles.end);
+    int tile = ptx::uniform(piece_.tiles.begin);
+
 #pragma unroll 1
-    for (int i = 0; i < team.size; ++i) broken |= member(i).bad_pages.any();
-    const bool whole = piece_.count == 1;
-    const int rows = piece_.rows;
-#pragma unroll 1
-    for (int row = team.thread() / kOutputLanes; row < rows; row += team.threads() / kOutputLanes) {
-      write_row(row, team.size, whole, broken, partials);
+    do {
+      const SharedAddress keys = stream_.await_keys();
+      Scores scores;
+      scores.read_scales(keys, factor);
+      Products::multiply_keys(scores.products, keys, q);
+      stream_.release_keys();
+
+      const SharedAddress values = stream_.await_values();
+      if (__builtin_expect(static_cast<int>(tile < usual.begin || tile >= usual.end), 0) != 0) {
+        adjust(scores, tile, usual.end >= 0, values);
+      }
+      softmax.template update<Mma>(scores, output, weights_of(tile), has_alibi());
+      stream_.pass_barrier();
+
+      Products::multiply_values(output, values, weights_of(tile));
+      stream_.release_values();
+    } while (++tile < end);
+    softmax.share_sums();
+  }
+
+  // Those in which this warp's scores are just its products times the keys' scales. The end
+  // is negative if it takes more than a mask to make any tile's.
+  [[nodiscard]] THRUD_DEVICE Range usual_tiles() const {
+    const ScoreMap* maps = leader().rows.maps;
+    bool usual = problem_.softcap == 0 && !has_alibi();
+#pragma unroll
+    for (int first = 0; first < kRows; first += ptx::kWarpSize) {
+      usual &= maps[lesser(first + ptx::lane_index(), kRows - 1)].factor == 1;
     }
-    if constexpr (!kGeneral) {
-      if (!whole && partials.counters != nullptr)
-        merge_if_last<kOutputDim>(problem_, piece_, partials, team);
+    const Range seen = memory_.view.by_all;
+    const int offset = Warpgroup::warp() * kBlockTokens;
+    const int begin = (seen.begin - offset + kTileTokens - 1) >> 6;
+    const int end = greater(seen.end - offset + kTileTokens - kBlockTokens, 0) >> 6;
+    static_assert(kTileTokens == 1 << 6);
+    return {ptx::uniform(begin), __all_sync(ptx::kAllLanes, usual) != 0 ? ptx::uniform(end) : -1};
+  }
+
+  THRUD_DEVICE void adjust(Scores& scores, int tile, bool has_plain_scores,
+                           SharedAddress value_tile) {
+    const int warp = Warpgroup::fresh_thread() / ptx::kWarpSize;
+    const int position = tile * kTileTokens + warp * kBlockTokens;
+    if (!has_plain_scores) transform(scores, position);
+    if (!has_plain_scores && !ptx::uniform(needs_mask(memory_.view.by_all, position, kBlockTokens)))
+      return;
+
+    const Visible& by_any = memory_.view.by_any;
+    const int step_start = piece_.request.step_start();
+    const int own = position + accumulator_row(0);
+    if (problem_.tree_mask == nullptr) {
+      scores.mask(memory_.rows.visible, by_any, own, [](const Visible& visible, int at) {
+        return (at >= visible.begin) & (at < visible.end);
+      });
+    } else {
+      scores.mask(memory_.rows.visible, by_any, own,
+                  [&](const Visible& visible, int at) { return visible.contains(at, step_start); });
+    }
+    if constexpr (!Pages::kPacked) {
+      if (!by_any.contains(position + ptx::lane_index() % kBlockTokens, step_start)) {
+        Pages::clear_token(value_tile + warp * Stream::kValuePitch);
+      }
     }
   }
 
-  THRUD_DEVICE void write_row(int row, int members, bool whole, bool broken,
-                              const Partials& partials) {
-    Shared& first = member(0);
-    Anchor anchor = first.rows.anchors[row];
-    float terms = first.rows.terms(row);
-    OutputSlice<T> sum(finished_row(first, row));
-#pragma unroll 1
-    for (int i = 1; i < members; ++i) {
-      Shared& other = member(i);
-      const Anchor own = anchor;
-      anchor = Anchor::heavier<true>(own, other.rows.anchors[row]);
-      const float kept = ptx::exp2_fast(own.over(anchor));
-      const float added = ptx::exp2_fast(other.rows.anchors[row].over(anchor));
-      terms = fmaf(terms, kept, other.rows.terms(row) * added);
-      sum.blend(kept, OutputSlice<T>(finished_row(other, row)), added);
+  THRUD_DEVICE void transform(Scores& scores, int position) {
+    const ScoreMap* maps = leader().rows.maps;
+    scores.apply_row_factors(maps);
+    if (problem_.softcap != 0) {
+      scores.change_each([&](float score, int i) {
+        return capped(score + maps[accumulator_column(i)].offset, problem_.softcap);
+      });
     }
-    if (broken) terms = NAN;
+    if constexpr (kGeneral) {
+      if (!has_alibi()) return;
+      scores.change_each(
+          [&](float score, int i) { return memory_.alibi.biased(score, i, position); });
+    }
+  }
 
-    const Destination to = shared_.rows.destinations[row];
-    const bool leads = ptx::lane_index() % kOutputLanes == 0;
-    const auto denominator = Denominator::of(anchor, terms);
-    float factor = terms == 0 ? 0 : __fdividef(shared_.value_unit, terms);
-    if (whole) {
-      factor *= to.row.finish(problem_, denominator, leads);
-    } else if (leads) {
-      partials.denominators[to.row.token] = denominator;
-    }
-    sum.store(to.address, whole ? problem_.out.dtype : Dtype::kFp32, problem_.out.dim, factor);
+  [[nodiscard]] THRUD_DEVICE SharedAddress weights_of(int tile) const {
+    return memory_.weights() + (kShape.has_ring() ? (tile & 1) * kShape.weight_bytes() : 0);
   }
 
   const AttentionProblem& problem_;
   const TileLaunch& launch_;
   const Piece& piece_;
-  const Team& team_;
-  Stream& pipeline_;
-  Shared& shared_;
+  Stream& stream_;
+  Memory& memory_;
   Queries<T, kRows, QueryOperand<kRows>> rows_;
-  Softmax<Pages, kRows> softmax_;
-  Scores output_[kSlices] = {};
+  bool has_new_rows_ = false;
 };
 
 }  // namespace thrud::cuda

@@ -1,4 +1,4 @@
-// The tile kernel: a block to a multiprocessor, in which each team takes its run of the schedule.
+// The tile kernel: a block to a multiprocessor, in which each team takes its share of the work.
 #pragma once
 
 #include "cuda/attention/kernels.cuh"
@@ -14,67 +14,74 @@ THRUD_DEVICE MergeJob& own_job(const Partials& partials) {
   return partials.merge_jobs[Warpgroup::fresh_index() * gridDim.x + blockIdx.x];
 }
 
-// True if another piece may follow. Each warpgroup leaves one job for the merge, if only an empty
-// one.
+// Each warpgroup leaves one job for the merge, if only an empty one, unless that finds its own.
+template <int kOutputDim>
+THRUD_DEVICE void leave_job(const Work& work, const TileLaunch& launch, const Partials& partials) {
+  if (is_last_thread() && !(launch.merge_finds_jobs && work.is_even())) {
+    own_job(partials) = work.has_piece() ? work.merge_share(kOutputDim) : MergeJob{};
+  }
+}
+
+// Starts on q and the cache. If the piece was planned `early`, this waits for the previous kernel,
+// reads `inputs` and the thread's page id again beside q, and is true if they have changed.
 template <class Attention>
-THRUD_DEVICE bool finish_piece(Attention& attention, const Work& work, const Partials& partials,
-                               bool has_piece, bool first) {
-  if (!has_piece) {
-    if (is_last_thread() && first) own_job(partials) = {};
-    return false;
+THRUD_DEVICE bool begin_piece(const AttentionProblem& problem, Attention& attention, bool has_piece,
+                              bool early, RequestInputs& inputs) {
+  const PageEntry entry = has_piece ? attention.prepare() : PageEntry{};
+  const RequestInputs assumed = inputs;
+  int page = entry.page;
+  if (early) {
+    if (has_piece) attention.prefetch();
+    ptx::wait_for_predecessor();
   }
-  attention.run(partials);
-  if (is_last_thread() && work.is_first()) {
-    own_job(partials) = work.merge_share(Attention::kOutputDim);
+  if (has_piece) attention.ask_for_rows();
+  ptx::let_successor_start();
+  if (early) {
+    inputs = Work::read_own(problem);
+    page = entry.read_again();
   }
-  return work.may_have_more();
+  if (has_piece) attention.begin();
+  return !inputs.same_as(assumed) || page != entry.page;
 }
 
 // Planning takes as long as a short request does. So a block that can start early plans, and finds
 // and prefetches its first pages, while the previous kernel may yet change the lengths and the page
-// table. It then reads those again beside q, and starts over in the rare case that they differ.
+// table. It starts over in the rare case that they do change.
 template <class Attention>
 THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& launch,
-                             const Partials& partials, typename Attention::Shared& shared) {
-  Work& work = shared.work;
+                             const Partials& partials, typename Attention::Memory& memory) {
+  Work& work = memory.work;
   bool early = ptx::kHasDependentLaunch && problem.requests <= kWarpgroupThreads &&
                problem.tree_mask == nullptr &&
                (!Attention::kGeneral || problem.rare.max_spans == 0);
   if (!early) ptx::wait_for_predecessor();
-  RequestInputs assumed = Work::read_own(problem);
-  auto pipeline = Attention::make_pipeline(problem, launch, shared);
+  RequestInputs inputs = Work::read_own(problem);
+  auto stream = Attention::make_stream(problem, launch, memory);
 
   for (bool first = true;; early = false) {
-    const bool leads = first ? work.plan(problem, launch.schedule, assumed) : Work::rank() == 0;
-    work.advance(problem, launch.schedule, leads);
-    const bool has_piece = work.has_piece();
-    Attention attention(problem, launch, pipeline, shared);
-    const PageEntry entry = has_piece ? attention.prepare(partials) : PageEntry{};
-
-    RequestInputs actual = assumed;
-    int actual_page = entry.page;
-    if (early) {
-      if (has_piece) attention.prefetch();
-      ptx::wait_for_predecessor();
-      actual = Work::read_own(problem);
-      actual_page = entry.read_again();
-    }
-    ptx::let_successor_start();
-    if (has_piece) attention.begin();
+    first ? work.start(problem, launch, inputs) : work.advance(problem, launch);
+    const bool has_piece = ptx::uniform(work.has_piece());
+    Attention attention(problem, launch, stream, memory);
+    const bool changed = begin_piece(problem, attention, has_piece, early, inputs);
     if (first) {
       // The whole block, since early plans may disagree even on the teams.
-      if (__syncthreads_or(!actual.same_as(assumed) || actual_page != entry.page) != 0) {
-        if (has_piece) pipeline.abandon();
-        assumed = actual;
+      if (ptx::uniform(__syncthreads_or(changed) != 0)) {
+        if (has_piece) stream.abandon();
         continue;
       }
+      leave_job<Attention::kOutputDim>(work, launch, partials);
     } else if (has_piece) {
       work.team().sync();
     }
+    if (!has_piece) return;
 
-    if (!finish_piece(attention, work, partials, has_piece, first)) return;
+    attention.run(partials);
+    const bool is_done = !ptx::uniform(work.may_have_more());
+    ptx::exit_if(is_done && !(launch.clears_unowned_rows && clears_unowned_rows()));
+    if (is_done) return;
     first = false;
-    assumed = {};  // Frees its registers for the tiles.
+    inputs = {};  // Frees its registers for the tiles.
+    Attention::Stream::Walk::publish_stores();
     work.team().sync();
   }
 }
@@ -90,8 +97,8 @@ __global__ void __launch_bounds__(
     extern __shared__ __align__(128) uint8_t tile_memory[];
     uint8_t* own = tile_memory + ptx::uniform(Warpgroup::index()) * launch.warpgroup_bytes;
     attend_run<Attention>(problem, launch, partials,
-                          *reinterpret_cast<typename Attention::Shared*>(own));
-    if (launch.clears_unowned_rows) clear_unowned_rows(problem);
+                          *reinterpret_cast<typename Attention::Memory*>(own));
+    if (launch.clears_unowned_rows && clears_unowned_rows()) clear_unowned_rows(problem);
   } else {
     __trap();  // The planner never picks it.
   }

@@ -1,259 +1,230 @@
-// The running softmax of the tile kernel. A warp's scores are its 16 tokens x all the query rows,
-// so a row is spread over the whole warpgroup, and what is known about it lives in shared memory.
+// The running softmax of the tile kernel, at five instructions a score: a multiply-add that takes
+// off the anchor, an exponential, a sum, the value's scale, and half each of a rounding and a
+// maximum. A row is spread over the whole warpgroup, so what is known of it is in shared memory.
+//
+// An anchor is one number here, which holds a large score too coarsely. Rows whose scores pass
+// kHugeScore therefore have a base, which is taken off them first.
 #pragma once
 
-#include "cuda/attention/common/queries.cuh"
-#include "cuda/attention/tile/partials.cuh"
+#include "cuda/attention/tile/scores.cuh"
 
 namespace thrud::cuda {
 
-// Where a finished row goes. In a piece of several, row.token is its place among the partials.
-struct alignas(16) Destination {
-  uint8_t* address;
-  OutputRow row;
-};
-
 template <int kRows>
 struct RowTable {
-  Destination destinations[kRows];
-  alignas(16) ScoreMap maps[kRows];
-  alignas(16) Anchor anchors[kRows];
   alignas(16) Visible visible[kRows];
-  alignas(16) Anchor from_warps[kRows][kTileBlocks];
+  alignas(16) float from_warps[kRows][kTileBlocks];
+  alignas(16) ScoreMap maps[kRows];  // A team uses those of its first member.
+  alignas(16) float anchors[kRows];
+  alignas(16) float bases[kRows];
   alignas(16) float factors[kRows];
-
-  // After Softmax::share_sums().
-  [[nodiscard]] THRUD_DEVICE float terms(int row) const {
-    const Anchor* parts = from_warps[row];
-    return (parts[0].score + parts[1].score) + (parts[2].score + parts[3].score);
-  }
+  alignas(16) uint32_t peaks[kRows];  // The bits of each row's largest output.
+  alignas(16) float units[kRows];
 
   // A barrier must follow. Rows past the piece's copy its last row's mask.
-  THRUD_DEVICE void reset(const AttentionProblem& problem, const Piece& piece,
-                          const Partials& partials, int partial_channels) {
-    const int row = Warpgroup::thread();
+  THRUD_DEVICE void reset(const AttentionProblem& problem, const Piece& piece) {
+    const int row = Warpgroup::fresh_thread();
     if (row >= kRows) return;
-    anchors[row] = Anchor::none();
+    anchors[row] = Anchor::none().score;
+    bases[row] = 0;
+    peaks[row] = 0;
+    of_warps(row) = {};
     const RowPlace place = place_of(problem, piece, lesser(row, piece.rows - 1));
     visible[row] = visible_to(problem, piece.request, place.token);
-    if (piece.count == 1) {
-      const OutputRow target{piece.request.first_token + place.token, place.head};
-      destinations[row] = {target.address(problem), target};
-    } else {
-      const int partial = piece.partial_row(piece.index) + row;
-      float4* address = partials.outputs + int64_t{partial} * (partial_channels / 4);
-      destinations[row] = {reinterpret_cast<uint8_t*>(address), {partial, 0}};
-    }
+  }
+
+  THRUD_DEVICE float4& of_warps(int row) { return *reinterpret_cast<float4*>(from_warps[row]); }
+
+  // Each warp leaves its part of each column. A barrier must follow.
+  template <class Combine>
+  THRUD_DEVICE void gather(const float (&columns)[kRows / 4], const Combine& combine) {
+    const int warp = Warpgroup::fresh_thread() / ptx::kWarpSize;
+    reduce_columns(columns, combine, [&](int row, float x) { from_warps[row][warp] = x; });
+  }
+
+  [[nodiscard]] THRUD_DEVICE Anchor anchor(int row) const {
+    return bases[row] == 0 ? Anchor{anchors[row], 0} : Anchor{bases[row], anchors[row]};
   }
 };
 
-template <class Codec, int kRows>
+// If kHoldsAnchors, a lane keeps a copy of its columns' anchors in registers.
+template <class Codec, int kRows, bool kHoldsAnchors>
 class Softmax {
  public:
-  using Scores = float[kRows / 2];
+  using Scores = TileScores<Codec, kRows>;
+  using Accumulator = float[kRows / 2];
+  static constexpr int kColumns = kRows / 4;
 
   THRUD_DEVICE explicit Softmax(RowTable<kRows>& table) : table_(table) {}
 
-  // From the MMA's products to scores. Takes the tokens' scales from the block of keys.
-  THRUD_DEVICE void scale(Scores& scores, SharedAddress key_block, float softcap) {
-    float key_scales[2] = {1, 1};
-    if constexpr (Codec::kPacked) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float2 scales = Codec::scales(key_block, accumulator_row(2 * half));
-        key_scales[half] = scales.x;
-        value_scales_[half] = scales.y;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) {
-      const ScoreMap map = table_.maps[accumulator_column(i)];
-      scores[i] = Codec::kPacked ? fmaf(scores[i] * key_scales[i / 2 % 2], map.factor, map.offset)
-                                 : __fmul_rn(scores[i], map.factor);
-    }
-    if (softcap == 0) return;
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) scores[i] = capped(scores[i], softcap);
-  }
-
-  // By selection, since bytes that nobody sees may decode to NaN.
-  THRUD_DEVICE void mask(Scores& scores, int first_position, int step_start,
-                         const Visible& by_any) {
-    const int own = first_position + accumulator_row(0);
-    const auto sees = [&](const Visible& visible, int half) {
-      return visible.contains(own + 8 * half, step_start);
-    };
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) {
-      if (!sees(table_.visible[accumulator_column(i)], i / 2 % 2)) scores[i] = -INFINITY;
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (Codec::kPacked && !sees(by_any, half)) value_scales_[half] = 0;
-    }
-  }
-
   // Writes the tile's weights as the MMA's shared operand, rescaling `output` first if an anchor
-  // must move. It ends with a barrier.
+  // must move. It ends with a barrier. The flag only saves a try that would fail.
   template <class Mma, int kSlices>
-  THRUD_DEVICE void update(const Scores& scores, Scores (&output)[kSlices], SharedAddress weights,
-                           bool first_tile) {
-    float terms[kRows / 4];
-    bool moving = first_tile;
-    if (!first_tile) {
-      const bool passed = weigh(scores, weights, terms);
+  THRUD_DEVICE void update(Scores& scores, Accumulator (&output)[kSlices], SharedAddress weights,
+                           bool expects_move) {
+    float terms[kColumns];
+#pragma unroll 1
+    for (bool moves = expects_move || state_ != State::kUsual;; moves = true) {
+      if (__builtin_expect(static_cast<int>(moves), 0) != 0) move_anchors(scores, output);
+      const bool heavy = weigh(scores, weights, terms);
       Mma::publish_operand();
-      moving = Warpgroup::any(passed);
-    }
-    if (__builtin_expect(moving, 0) != 0) {
-      move_anchors(scores, output);
-      weigh(scores, weights, terms);
-      Mma::publish_operand();
-      Warpgroup::sync();
+      if (!Warpgroup::any(heavy) || moves) break;
     }
 #pragma unroll
-    for (int column = 0; column < kRows / 4; ++column) sums_[column] += terms[column];
+    for (int column = 0; column < kColumns; ++column) sums_[column] += terms[column];
   }
 
   // Leaves each warp's part of each denominator in the table. A barrier must follow.
   THRUD_DEVICE void share_sums() {
-    reduce_columns<4>(
-        sums_,
-        [](float own, float sent, int distance) {
-          return own + __shfl_xor_sync(ptx::kAllLanes, sent, distance);
-        },
-        [&](int column, float sum) { own_entry(column).score = sum; });
+    table_.gather(sums_, [](float a, float b) { return a + b; });
   }
 
  private:
-  // A lane has kRows / 4 query rows, here called columns, and two tokens of each.
-  THRUD_DEVICE static int element(int column, int half) {
-    return column / 2 * 4 + half * 2 + column % 2;
+  enum class State : int { kUsual, kFirstTile, kHasBases };
+
+  static constexpr float kHugeScore = 0x1p20F;
+
+  // More than an anchor can lie from its token's score.
+  static constexpr float kFar = 256;
+
+  // Well under 2^kWeightLimit, so that rounding cannot hide a token that moves its row's anchor.
+  // Whether it does must not depend on other rows.
+  static constexpr float kHeavy = 0x1.6p14F;
+
+  [[nodiscard]] THRUD_DEVICE float anchor(int column) const {
+    return kHoldsAnchors ? anchors_[column] : table_.anchors[row_of_column(column)];
   }
 
-  // Reduces each column over the 8 lanes that share it. Lanes split the columns between them as
-  // they go, which takes a third of the shuffles. combine(own, sent, distance) must be commutative.
-  template <int kDistance, class T, int kCount, class Combine, class Store>
-  THRUD_DEVICE static void reduce_columns(const T (&x)[kCount], const Combine& combine,
-                                          const Store& store, int first = 0, bool stores = true) {
-    if constexpr (kDistance == ptx::kWarpSize) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (stores) store(first + i, x[i]);
-      }
-    } else {
-      constexpr int kGiven = kCount % 2 == 0 ? kCount / 2 : 0;
-      const bool upper = (ptx::lane_index() & kDistance) != 0;
-      T kept[kCount - kGiven];
-#pragma unroll
-      for (int i = 0; i < kCount - kGiven; ++i) {
-        const T low = x[i];
-        const T high = x[i + kGiven];
-        kept[i] = combine(upper ? T{high} : T{low}, upper ? T{low} : T{high}, kDistance);
-      }
-      reduce_columns<2 * kDistance>(kept, combine, store, upper ? first + kGiven : first,
-                                    stores && (kGiven > 0 || !upper));
-    }
-  }
-
-  THRUD_DEVICE Anchor& own_entry(int column) {
-    return table_
-        .from_warps[column / 2 * 8 + column % 2 + accumulator_column(0)][Warpgroup::warp()];
-  }
-
-  [[nodiscard]] THRUD_DEVICE float log_scale(int half) const {
-    return Codec::kPacked ? log_value_scale(value_scales_[half]) : 0;
-  }
-
-  THRUD_DEVICE static Anchor heavier(const Anchor& a, const Anchor& b) {
-    return Anchor::heavier<Codec::kPacked>(a, b);
-  }
-
-  // True if a weight is past the limit, and so of no use.
+  // True if a weight may be past the limit.
   THRUD_DEVICE bool weigh(const Scores& scores, SharedAddress weights,
-                          float (&terms)[kRows / 4]) const {
-    float highest[2] = {-INFINITY, -INFINITY};
-    uint32_t all_pairs[kRows / 8][2];
+                          float (&terms)[kColumns]) const {
+    constexpr Dtype kType = Codec::kType;
+    uint32_t pairs[kRows / 8][2];
+    uint32_t heaviest = 0;
 #pragma unroll
-    for (int column = 0; column < kRows / 4; column += 2) {
-      const Anchor* anchors = table_.anchors + accumulator_column(element(column, 0));
-      uint32_t (&pairs)[2] = all_pairs[column / 2];
+    for (int column = 0; column < kColumns; column += 2) {
       float2 term[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float x = anchors[0].exponent(scores[element(column, half)]);
-        const float y = anchors[1].exponent(scores[element(column + 1, half)]);
-        highest[half] = fmaxf(highest[half], fmaxf(x, y));
-        term[half] = {ptx::exp2_fast(x), ptx::exp2_fast(y)};
-        const float scale = Codec::kPacked ? value_scales_[half] : 1;
-        pairs[half] = ptx::pack(Codec::kType, term[half].x * scale, term[half].y * scale);
+        const auto term_of = [&](int own) {
+          return ptx::exp2_fast(fmaf(scores.at(own, half), scores.key_scales[half], -anchor(own)));
+        };
+        term[half] = {term_of(column), term_of(column + 1)};
+        const float scale = Codec::kPacked ? scores.value_scales[half] : 1;
+        const uint32_t pair = ptx::pack(kType, term[half].x * scale, term[half].y * scale);
+        pairs[column / 2][half] = pair;
+        heaviest = kType == Dtype::kBf16 ? ptx::max_of_bf16_pairs(heaviest, pair)
+                                         : ptx::max_of_fp16_pairs(heaviest, pair);
         // bf16 is coarse enough that the denominator should sum what was really multiplied.
-        if constexpr (Codec::kType == Dtype::kBf16)
-          term[half] = ptx::unpack(Dtype::kBf16, pairs[half]);
+        if constexpr (kType == Dtype::kBf16) term[half] = ptx::unpack(kType, pair);
       }
       terms[column] = term[0].x + term[1].x;
       terms[column + 1] = term[0].y + term[1].y;
     }
     // Last, since the loads of the anchors could not move ahead of these stores.
+    weights += Operand<kRows>::offset(0, 2 * Warpgroup::warp());
 #pragma unroll
-    for (int i = 0; i < kRows / 8; ++i) store_weights(weights, 8 * i, all_pairs[i]);
-    return fmaxf(highest[0] + log_scale(0), highest[1] + log_scale(1)) > kWeightLimit;
+    for (int i = 0; i < kRows / 8; ++i) {
+      ptx::store_columns(weights + i * 128, 16, Operand<kRows>::kChunkBytes, pairs[i]);
+    }
+    // A tiny value scale can hide a term that is too large for the denominator.
+    const bool hides =
+        Codec::kPacked && fminf(scores.value_scales[0], scores.value_scales[1]) < kLeastValueScale;
+    const float2 both = ptx::unpack(kType, heaviest);
+    return fmaxf(both.x, both.y) > kHeavy || hides;
   }
 
-  // The warp's 16 tokens for query rows [row, row + 8).
-  THRUD_DEVICE static void store_weights(SharedAddress weights, int row,
-                                         const uint32_t (&pairs)[2]) {
-    const int lane = ptx::lane_index();
-    const int chunk = 2 * Warpgroup::warp();
-    if constexpr (ptx::kHasStoreMatrix) {
-      ptx::store_matrices_transposed(
-          weights + Operand<kRows>::offset(row + lane % 8, chunk + lane / 8 % 2), pairs[0],
-          pairs[1]);
-    } else {
+  // Has one thread for each row call decide(row, top), where top is the greatest over its tokens of
+  // the score plus that token's `lifts`. True if any call was.
+  template <class Decide>
+  THRUD_DEVICE bool with_row_tops(const Scores& scores, const float (&lifts)[2],
+                                  const Decide& decide) {
+    float tops[kColumns];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        ptx::store_shared(weights + Operand<kRows>::offset(row, chunk + half) + 4 * lane,
-                          ptx::transpose_matrix(pairs[half]));
+    for (int column = 0; column < kColumns; ++column) {
+      tops[column] = fmaxf(fmaf(scores.at(column, 0), scores.key_scales[0], lifts[0]),
+                           fmaf(scores.at(column, 1), scores.key_scales[1], lifts[1]));
+    }
+    table_.gather(tops, [](float a, float b) { return fmaxf(a, b); });
+    Warpgroup::sync();
+    bool vote = false;
+    if (const int row = Warpgroup::fresh_thread(); row < kRows) {
+      const float4 four = table_.of_warps(row);
+      vote = decide(row, fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)));
+    }
+    return Warpgroup::any(vote);
+  }
+
+  template <int kSlices>
+  THRUD_DEVICE void move_anchors(Scores& scores, Accumulator (&output)[kSlices]) {
+    const auto lift = [&](int half) {
+      return (Codec::kPacked ? log_value_scale(scores.value_scales[half]) : 0) - kLift;
+    };
+#pragma unroll 1
+    for (;; state_ = State::kHasBases) {
+      const bool has_bases = state_ == State::kHasBases;
+      if (__builtin_expect(static_cast<int>(has_bases), 0) != 0) take_off_bases(scores);
+      const bool needs_base = with_row_tops(scores, {lift(0), lift(1)}, [&](int row, float top) {
+        const float anchor = table_.anchors[row];
+        const bool passed = top - anchor > kWeightLimit - kLift;
+        const bool waits = passed && !has_bases && fabsf(top) >= kHugeScore - kFar;
+        const float moved = passed && !waits ? top : anchor;
+        table_.anchors[row] = moved;
+        table_.factors[row] = ptx::exp2_fast(anchor - moved);
+        return waits;
+      });
+      if (state_ != State::kFirstTile) rescale(output);
+      if (!needs_base) break;
+    }
+    if (state_ == State::kFirstTile) state_ = State::kUsual;
+    if constexpr (kHoldsAnchors) {
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        anchors_[column] = table_.anchors[row_of_column(column)];
       }
     }
   }
 
   template <int kSlices>
-  THRUD_DEVICE void move_anchors(const Scores& scores, Scores (&output)[kSlices]) {
-    Anchor best[kRows / 4];
+  THRUD_DEVICE void rescale(Accumulator (&output)[kSlices]) {
 #pragma unroll
-    for (int column = 0; column < kRows / 4; ++column) {
-      best[column] = heavier({scores[element(column, 0)], log_scale(0)},
-                             {scores[element(column, 1)], log_scale(1)});
-    }
-    reduce_columns<4>(
-        best,
-        [](const Anchor& own, const Anchor& sent, int distance) {
-          return heavier(own, sent.shuffled(distance));
-        },
-        [&](int column, const Anchor& anchor) { own_entry(column) = anchor; });
-    Warpgroup::sync();
-    if (const int row = Warpgroup::thread(); row < kRows) {
-      const Anchor* four = table_.from_warps[row];
-      table_.factors[row] = table_.anchors[row].follow(
-          heavier(heavier(four[0], four[1]), heavier(four[2], four[3])), kWeightLimit);
-    }
-    Warpgroup::sync();
-#pragma unroll
-    for (int column = 0; column < kRows / 4; ++column) {
-      const float factor = table_.factors[accumulator_column(element(column, 0))];
+    for (int column = 0; column < kColumns; ++column) {
+      const float factor = table_.factors[row_of_column(column)];
       sums_[column] *= factor;
 #pragma unroll
-      for (Scores& slice : output) {
-        slice[element(column, 0)] *= factor;
-        slice[element(column, 1)] *= factor;
+      for (Accumulator& slice : output) {
+        slice[element_of(column, 0)] *= factor;
+        slice[element_of(column, 1)] *= factor;
       }
     }
   }
 
+  // A base is its row's largest score so far. Rows that have none keep every bit.
+  THRUD_DEVICE void take_off_bases(Scores& scores) {
+    scores.make_key_scales_positive();
+    with_row_tops(scores, {0, 0}, [&](int row, float top) {
+      const float base = table_.bases[row];
+      const float anchor = table_.anchors[row];
+      const float next = fabsf(top) >= kHugeScore ? top : 0;
+      if (top > (base == 0 ? anchor + kFar : base)) {
+        table_.bases[row] = next;
+        table_.anchors[row] = fmaxf(anchor + (base - next), Anchor::none().score);
+      }
+      return false;
+    });
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      const float base = table_.bases[accumulator_column(i)];
+      const float scale = scores.key_scales[i / 2 % 2];
+      const float rest = __fsub_rn(__fmul_rn(scores.products[i], scale), base);
+      if (base != 0) scores.products[i] = __fdividef(rest, scale);
+    }
+  }
+
   RowTable<kRows>& table_;
-  float sums_[kRows / 4] = {};
-  float value_scales_[2] = {};
+  State state_ = State::kFirstTile;
+  float sums_[kColumns] = {};
+  float anchors_[kColumns] = {};
 };
 
 }  // namespace thrud::cuda

@@ -1,62 +1,35 @@
-// A warpgroup's share of the schedule in core/schedule.h.
+// A warpgroup's share of the work: by plan/even_split.h if that suits, or else by core/schedule.h.
 #pragma once
 
 #include "cuda/attention/common/team.cuh"
 
 namespace thrud::cuda {
 
+THRUD_DEVICE Census warp_census(Census own) {
+  return {__reduce_add_sync(ptx::kAllLanes, own.total),
+          __reduce_max_sync(ptx::kAllLanes, own.longest)};
+}
+
 // Lives in shared memory. Every thread of the warpgroup calls every method, after a barrier.
 class Work {
  public:
-  // Each thread plans a few requests. This is the last of them.
+  // Each thread plans a few requests. This is the first of them.
   THRUD_DEVICE static RequestInputs read_own(const AttentionProblem& problem) {
     const Range own = own_requests(problem);
-    return own.size() > 0 ? read_request(problem, own.end - 1) : RequestInputs{};
+    return own.size() > 0 ? read_request(problem, own.begin) : RequestInputs{};
   }
 
-  // Finds where the team's run begins, and is true for the thread in whose requests that is.
-  THRUD_DEVICE bool plan(const AttentionProblem& problem, const Schedule& schedule,
-                         RequestInputs inputs) {
-    const Range requests = own_requests(problem);
-    RequestWork work{};
-    Load own{};
-#pragma unroll 1
-    for (int index = requests.end - 1; index >= requests.begin; --index) {
-      work = plan_request(problem, schedule, request_from(problem, index, inputs));
-      own.add(load_of(problem, schedule, work));
-      if (index > requests.begin) inputs = read_request(problem, index - 1);
+  // Takes the team's first piece. `inputs` are those of read_own().
+  THRUD_DEVICE void start(const AttentionProblem& problem, const TileLaunch& launch,
+                          const RequestInputs& inputs) {
+    if (problem.requests > ptx::kWarpSize || ptx::uniform(rank() < ptx::kWarpSize)) {
+      plan(problem, launch, inputs);
     }
-    if (rank() == 0) has_piece_ = false;
-    Load through = own;
-    const Load total = scan(through, problem.requests);
-    if (own.items == 0) return false;
-
-    // Neighbouring workers go to different multiprocessors, in case the last ones have no work.
-    const Deal dealt = deal(problem, schedule, total);
-    const int team = dealt.teams_in(Warpgroup::fresh_index());
-    const int worker = team * static_cast<int>(gridDim.x) + ptx::block_index();
-    const Cost cost = own.cost(dealt.lead);
-    const Cost begin = through.cost(dealt.lead) - cost;
-    if (worker * dealt.run - begin >= cost) return false;
-    team_ = {dealt.team, Warpgroup::fresh_index() - team * dealt.team};
-    cursor_ = {dealt, {work, begin}, worker};
-    return true;
+    Warpgroup::sync();
   }
 
-  // Takes the next piece. One thread at most `leads`: the one that plan() chose, and later any.
-  THRUD_DEVICE void advance(const AttentionProblem& problem, const Schedule& schedule, bool leads) {
-    if (leads) {
-      Cursor cursor = cursor_;
-      Piece piece{};
-      const bool found = cursor.next(problem, schedule, piece);
-      has_same_rows_ = has_piece_ & (piece.request.index == piece_.request.index) &
-                       (piece.head == piece_.head) & (piece.first_row == piece_.first_row);
-      is_first_ = !has_piece_;
-      has_piece_ = found;
-      piece.tiles = cursor.dealt().part_of(piece.tiles, team_.member);
-      piece_ = piece;
-      cursor_ = cursor;
-    }
+  THRUD_DEVICE void advance(const AttentionProblem& problem, const TileLaunch& launch) {
+    if (rank() == 0) take_next(problem, launch, is_even_);
     Warpgroup::sync();
   }
 
@@ -67,11 +40,14 @@ class Work {
            (kWarpgroupThreads - 1);
   }
 
-  [[nodiscard]] THRUD_DEVICE bool has_piece() const { return has_piece_; }
-  [[nodiscard]] THRUD_DEVICE bool is_first() const { return is_first_; }
-  [[nodiscard]] THRUD_DEVICE bool has_same_rows() const { return has_same_rows_; }
-  [[nodiscard]] THRUD_DEVICE bool may_have_more() const { return !cursor_.at_end(); }
+  [[nodiscard]] THRUD_DEVICE bool has_piece() const { return state_.has_piece; }
+  [[nodiscard]] THRUD_DEVICE bool is_even() const { return is_even_; }
+  [[nodiscard]] THRUD_DEVICE bool has_same_rows() const { return state_.has_same_rows; }
+  [[nodiscard]] THRUD_DEVICE bool may_have_more() const { return state_.may_have_more; }
   [[nodiscard]] THRUD_DEVICE const Team& team() const { return team_; }
+
+  // The first members, which have tiles. The very first counts even if there are none.
+  [[nodiscard]] THRUD_DEVICE int busy_members() const { return busy_members_; }
 
   // Its tiles are this warpgroup's alone.
   [[nodiscard]] THRUD_DEVICE const Piece& piece() const { return piece_; }
@@ -85,9 +61,126 @@ class Work {
   }
 
  private:
+  struct alignas(4) State {
+    bool has_piece;
+    bool has_same_rows;  // As the piece before.
+    bool may_have_more;
+  };
+
+  // The thread in whose requests the team's work begins takes its first piece. Only the quickest
+  // way to that is inline, which keeps each kernel short to fetch and to compile.
+  THRUD_DEVICE void plan(const AttentionProblem& problem, const TileLaunch& launch,
+                         const RequestInputs& inputs) {
+    const Schedule& schedule = launch.schedule;
+    const EvenSplit& split = launch.split;
+    const Range own = own_requests(problem);
+    const Team team = Team::of(split.team());
+    const EvenSplit::Place place = split.place_of(team.number());
+    const int request = split.request_of(place.item);
+    if (rank() == 0) state_ = {};
+
+    RequestWork work = plan_request(problem, schedule, request_from(problem, own.begin, inputs));
+    if (own.size() <= 0) work.row_tiles = 0;
+    Census census = split.census_of(problem, schedule, work);
+    if (problem.requests > kWarpgroupThreads) census.add(census_of_others(problem, launch));
+    const bool suits = ptx::uniform(split.suits(problem, sum_of(census, problem.requests)));
+    if (rank() == 0) is_even_ = suits;
+    if (!suits) return start_run(problem, launch, work);
+
+    if (request < own.begin || request >= own.end) return;
+    team_ = team;
+    if (request != own.begin || work.row_tiles == 0) {
+      place_ = place;
+      return take_next(problem, launch, true);
+    }
+    Piece piece{};
+    const bool found = split.find_piece(problem, schedule, work, place, piece);
+    place_ = split.after(place);
+    keep(piece, team, {found, false, !split.is_past_the_end(split.after(place))});
+  }
+
+  THRUD_OUTLINED void take_next(const AttentionProblem& problem, const TileLaunch& launch,
+                                bool is_even) {
+    Piece piece{};
+    bool found = false;
+    bool may_have_more = false;
+    if (is_even) {
+      EvenSplit::Place place = place_;
+      found = launch.split.next(problem, launch.schedule, place, piece);
+      may_have_more = !launch.split.is_past_the_end(place);
+      place_ = place;
+    } else {
+      Cursor cursor = cursor_;
+      found = cursor.next(problem, launch.schedule, piece);
+      may_have_more = !cursor.at_end();
+      cursor_ = cursor;
+    }
+    const bool same_rows = has_piece() & (piece.request.index == piece_.request.index) &
+                           (piece.head == piece_.head) & (piece.first_row == piece_.first_row);
+    keep(piece, team_, {found, same_rows, may_have_more});
+  }
+
+  THRUD_DEVICE void keep(Piece piece, Team team, State state) {
+    state_ = state;
+    busy_members_ = clamped(piece.tiles.size(), 1, team.size);
+    piece.tiles = member_tiles(piece.tiles, team.size, team.member);
+    piece_ = piece;
+  }
+
+  // Calls use(work) for each of the thread's requests but the first.
+  template <class Use>
+  THRUD_DEVICE static void for_others(const AttentionProblem& problem, const Schedule& schedule,
+                                      const Use& use) {
+    const Range own = own_requests(problem);
+#pragma unroll 1
+    for (int index = own.begin + 1; index < own.end; ++index) {
+      use(plan_request(problem, schedule, load_request(problem, index)));
+    }
+  }
+
+  THRUD_OUTLINED static Census census_of_others(const AttentionProblem& problem,
+                                                const TileLaunch& launch) {
+    Census census{};
+    for_others(problem, launch.schedule, [&](const RequestWork& other) {
+      census.add(launch.split.census_of(problem, launch.schedule, other));
+    });
+    return census;
+  }
+
   THRUD_DEVICE static Range own_requests(const AttentionProblem& problem) {
     const auto each = static_cast<int>(ceil_div<uint32_t>(problem.requests, kWarpgroupThreads));
     return {rank() * each, lesser((rank() + 1) * each, problem.requests)};
+  }
+
+  THRUD_DEVICE Census sum_of(Census own, int requests) {
+    const Census of_warp = warp_census(own);
+    __syncwarp();
+    if (requests <= ptx::kWarpSize) return of_warp;
+    if (ptx::lane_index() == 0) warp_censuses_[rank() / ptx::kWarpSize] = of_warp;
+    Warpgroup::sync();
+    Census total{};
+    for (const Census& part : warp_censuses_) total.add(part);
+    return total;
+  }
+
+  // `work` is the first of the thread's requests.
+  THRUD_OUTLINED void start_run(const AttentionProblem& problem, const TileLaunch& launch,
+                                RequestWork work) {
+    const Schedule& schedule = launch.schedule;
+    Load own = load_of(problem, schedule, work);
+    for_others(problem, schedule,
+               [&](const RequestWork& other) { own.add(load_of(problem, schedule, other)); });
+    Load through = own;
+    const Load total = scan(through, problem.requests);
+    if (own.items == 0) return;
+    const Deal dealt = deal(problem, schedule, total);
+    const Team team = Team::of(dealt.team);
+    const Cost cost = own.cost(dealt.lead);
+    const Cost begin = through.cost(dealt.lead) - cost;
+    if (team.number() * dealt.run - begin >= cost) return;
+    team_ = team;
+    cursor_ = {dealt, {work, begin}, team.number()};
+    take_next(problem, launch, false);
   }
 
   // Adds to `sum` those of all earlier threads, and returns the total. Threads past the requests
@@ -119,13 +212,15 @@ class Work {
             __shfl_sync(ptx::kAllLanes, load.longest, lane)};
   }
 
-  Load warp_loads_[kTileBlocks];
-  Cursor cursor_;
-  Piece piece_;
+  alignas(16) Piece piece_;
   Team team_;
-  bool has_piece_;
-  bool is_first_;
-  bool has_same_rows_;  // As the piece before.
+  int busy_members_;
+  State state_;
+  bool is_even_;
+  EvenSplit::Place place_;
+  Cursor cursor_;
+  Census warp_censuses_[kTileBlocks];
+  Load warp_loads_[kTileBlocks];
 };
 
 }  // namespace thrud::cuda
