@@ -20,6 +20,10 @@ bool has_wide_kernels(const Gpu& gpu) {
   return gpu.wgmma && gpu.platform.backend == platform::Backend::kWgmma;
 }
 
+bool has_chunk_kernel(const Gpu& gpu, const AttentionShape& shape) {
+  return has_wide_kernels(gpu) && !instance_for(shape).general();
+}
+
 platform::Crowd crowd_of(const Gpu& gpu, const AttentionShape& shape) {
   using enum platform::Crowd;
   // A batch-invariant item is in several pieces even when it is short.
@@ -38,11 +42,13 @@ platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, in
   return platform::occupancy(gpu.platform, tile, crowd_of(gpu, shape));
 }
 
-int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
+// With `or_chunks`, the answer may be kChunkRows, which means the long-chunk kernel.
+int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows, bool or_chunks = false) {
+  const platform::Tuning& tuning = gpu.platform.tuning;
   int best = 0;
   int64_t best_cost = INT64_MAX;
   for (const int tile : kRowTiles) {
-    const int64_t cost = int64_t{ceil_div(rows, tile)} * (tile + gpu.platform.tuning.overhead_rows);
+    const int64_t cost = int64_t{ceil_div(rows, tile)} * (tile + tuning.overhead_rows);
     if (cost < best_cost && occupancy_of(gpu, shape, tile).warpgroups > 0) {
       best = tile;
       best_cost = cost;
@@ -53,7 +59,8 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
          gpu.platform.shared_per_block, " bytes a block) for ", format_info(shape.format).name,
          " at ", head_name(shape.head));
   }
-  return best;
+  const int64_t chunks_cost = int64_t{ceil_div(rows, kChunkRows)} * tuning.chunk_cost_rows;
+  return or_chunks && chunks_cost < best_cost ? kChunkRows : best;
 }
 
 // Enough for each lane to have all its loads in flight at once, and few enough to leave registers
@@ -66,21 +73,33 @@ int merge_threads(const AttentionShape& shape, const TileShape& tile, int warpgr
   return (wanted > kWarpgroupThreads ? 2 : 1) * kWarpgroupThreads;
 }
 
+// `members` are those of a multiprocessor's largest team.
+Schedule schedule_of(const Gpu& gpu, const AttentionShape& shape, int tile, int members) {
+  const platform::Tuning& tuning = gpu.platform.tuning;
+  const int spread = gpu.sm_count * (instance_for(shape).output_dim() < kWideHeadDim ? 2 : 1);
+  return {.workers = gpu.sm_count * members,
+          .row_tile = tile,
+          .min_rows = 1,
+          .max_rows = INT_MAX,
+          .lead = static_cast<Cost>(tuning.lead + tile / tuning.rows_per_lead),
+          .largest_team = members,
+          .max_pieces = std::max(kInvariantPiecesPerSm * spread / shape.kv_heads, 1),
+          .max_partial_rows = kInvariantRowsPerSm * spread};
+}
+
+TileLaunch launch_of_chunks(const Gpu& gpu, const AttentionShape& shape) {
+  TileLaunch launch{};
+  launch.schedule = schedule_of(gpu, shape, kChunkRows, 1);
+  launch.merge_threads = 2 * kWarpgroupThreads;
+  return launch;
+}
+
 TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
+  if (tile == kChunkRows) return launch_of_chunks(gpu, shape);
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
   const platform::Tuning& tuning = gpu.platform.tuning;
   const TileShape tile_shape{instance_for(shape), tile, gpu.wgmma};
-  const int spread = gpu.sm_count * (tile_shape.instance.output_dim() < kWideHeadDim ? 2 : 1);
-  const Schedule schedule{
-      .workers = gpu.sm_count * occupancy.warpgroups,
-      .row_tile = tile,
-      .min_rows = 1,
-      .max_rows = INT_MAX,
-      .lead = static_cast<Cost>(tuning.lead + tile / tuning.rows_per_lead),
-      .largest_team = occupancy.warpgroups,
-      .max_pieces = std::max(kInvariantPiecesPerSm * spread / shape.kv_heads, 1),
-      .max_partial_rows = kInvariantRowsPerSm * spread};
-  return {.schedule = schedule,
+  return {.schedule = schedule_of(gpu, shape, tile, occupancy.warpgroups),
           .split = {},
           .fills_teams = tile >= tuning.rows_to_fill_teams,
           .tiles_in_flight = occupancy.tiles_in_flight,
@@ -121,15 +140,16 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
   const int chunk_rows =
       std::max(gpu.platform.tuning.chunk_rows_per_sm * gpu.sm_count / shape.kv_heads, kChunkRows);
   const int most_tokens = shape.batch_invariant && !equal_requests ? shape.tokens : guess.longest;
-  if (has_wide_kernels(gpu) && !instance_for(shape).general() && !has_tree && shape.requests > 0 &&
-      most_tokens * group >= chunk_rows) {
+  const bool may_chunk = has_chunk_kernel(gpu, shape) && !has_tree && shape.requests > 0;
+  if (may_chunk && most_tokens * group >= chunk_rows) {
     plan.chunk_min_rows = chunk_rows;
     if (equal_requests) return plan;
   }
 
   // Beside a prompt, decode rows get a tile of their own size.
-  const int wide = cheapest_tile(gpu, shape, guess.longest * group);
-  if (guess.longest * group > wide && guess.others < guess.longest) {
+  const int wide =
+      cheapest_tile(gpu, shape, guess.longest * group, may_chunk && !shape.batch_invariant);
+  if ((guess.longest * group > wide || wide == kChunkRows) && guess.others < guess.longest) {
     const int rows = guess.others * group <= kWidestMmaSyncTile ? guess.others * group : group;
     const int narrow = cheapest_tile(gpu, shape, rows);
     if (narrow < wide) {
@@ -151,6 +171,9 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
 int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
   cheapest_tile(gpu, shape, 1);  // Refuses a head that does not fit, before anything is appended.
   int64_t bytes = 0;
+  if (has_chunk_kernel(gpu, shape) && !shape.batch_invariant) {
+    bytes = workspace_layout(launch_of_chunks(gpu, shape).schedule, shape).bytes;
+  }
   for (const int tile : kRowTiles) {
     if (occupancy_of(gpu, shape, tile).warpgroups == 0) continue;
     Schedule schedule = launch_of(gpu, shape, tile).schedule;

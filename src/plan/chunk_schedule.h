@@ -1,5 +1,5 @@
-// The long-chunk kernel's work. Items are never cut, each is a thread block, and the GPU deals
-// them.
+// The work of requests whose rows alone fill the GPU. Their items are never cut: each is a block of
+// the long-chunk kernel, and the GPU deals them.
 #pragma once
 
 #include "core/schedule.h"
@@ -8,7 +8,7 @@ namespace thrud {
 
 inline constexpr int kChunkRows = 128;
 
-// A request with fewer than min_rows rows for each KV head is left to the tile kernel.
+// A request with fewer than min_rows rows for each KV head is left to another launch.
 THRUD_SHARED int chunk_pieces(const AttentionProblem& problem, const Request& request,
                               int min_rows) {
   const int rows = request.tokens * problem.group;

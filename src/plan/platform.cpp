@@ -10,6 +10,7 @@ constexpr int kKiB = 1024;
 
 constexpr Tuning kTuned{.bytes_in_flight = 48 * kKiB,
                         .overhead_rows = 24,
+                        .chunk_cost_rows = 112,
                         .bytes_for_two = 400,
                         .bytes_for_two_alone = 280,
                         .bytes_for_three = 210,

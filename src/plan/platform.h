@@ -16,6 +16,7 @@ struct Tuning {
 
   // A tile takes as long to work through as if it had this many more rows: unpacking and barriers.
   int overhead_rows;
+  int chunk_cost_rows;  // The long-chunk kernel's time for its 128, in the same measure.
 
   // So many warpgroups keep up with memory if a tile has this many bytes for each of all those
   // rows. Others get as many as fit. One request makes do with two sooner, since it is often short.
@@ -29,8 +30,8 @@ struct Tuning {
   int lead;           // Of the narrowest tile: see core/schedule.h.
   int rows_per_lead;  // Each this many rows of a tile add one to it.
 
-  // The long-chunk kernel does not split the context, so it takes only requests that fill most of
-  // the GPU by their rows alone: this many for each multiprocessor.
+  // A request's context is not split if its rows alone fill most of the GPU: this many for each
+  // multiprocessor.
   int chunk_rows_per_sm;
 };
 

@@ -112,6 +112,13 @@ THRUD_SHARED MergeJob merge_job(const Piece& item, int output_dim, int share, in
   return {item, {share * each, lesser((share + 1) * each, units)}};
 }
 
+// The members of a team whose run begins inside an item merge a share of it each. An item in n
+// pieces has n - 1 such teams, so a team's shares come to two pieces' worth at most.
+THRUD_SHARED MergeJob merge_share(const Piece& first, int output_dim, int team, int member) {
+  if (first.index == 0) return {};
+  return merge_job(first, output_dim, (first.index - 1) * team + member, (first.count - 1) * team);
+}
+
 struct TileLaunch {
   Schedule schedule;
   EvenSplit split;   // Made at the launch, like the schedule's unit of cost.
@@ -126,6 +133,9 @@ struct TileLaunch {
   // The merge kernel fits beside this one, so it can work out an even split while it waits.
   bool merge_finds_jobs;
   int32_t merge_threads;
+
+  // If so, it is of the long-chunk kernel, and only schedule.min_rows counts.
+  [[nodiscard]] THRUD_SHARED bool has_block_for_each_item() const { return schedule.workers == 0; }
 };
 
 }  // namespace thrud

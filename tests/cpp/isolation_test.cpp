@@ -9,9 +9,6 @@ namespace {
 
 THRUD_TEST_SUITE(Isolation, and_general_heads(every_target()));
 
-// On one multiprocessor these reach a narrow tile, a wide one and the long-chunk kernel.
-constexpr int kStepSizes[] = {1, 5, 20};
-
 TEST_P(Isolation, StaleBytes) {
   for (const int length : {1, 17, 65}) {
     Case call = with_requests({{length}});
@@ -26,10 +23,10 @@ TEST_P(Isolation, StaleBytes) {
 }
 
 TEST_P(Isolation, BytesBeforeTheWindow) {
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case call = with_requests({{200, tokens}, {333, tokens, false}});
     call.window = 45;
-    Scene scene(device().with_workers(1), call);
+    Scene scene(device().with_workers(workers), call);
     EXPECT_TRUE(matches_reference(scene));
     call.cache.fill = 0;
     EXPECT_TRUE(same_bits(Scene(scene.device, call).run(), scene.result())) << call;
@@ -37,12 +34,12 @@ TEST_P(Isolation, BytesBeforeTheWindow) {
 }
 
 TEST_P(Isolation, BytesBeforeTheChunkAndTheSpan) {
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case call = with_requests({{200, tokens}, {333, tokens, false}});
     call.attention_chunk = 75;
     call.requests[1].spans = {{281, 330}};
     call.alibi_slopes.assign(call.q_heads, 0.01F);
-    Scene scene(device().with_workers(1), call);
+    Scene scene(device().with_workers(workers), call);
     EXPECT_TRUE(matches_reference(scene));
     call.cache.fill = 0;
     EXPECT_TRUE(same_bits(Scene(scene.device, call).run(), scene.result())) << call;
@@ -108,17 +105,17 @@ TEST_P(Isolation, HugeTokenLeavesTheRowsThatCannotSeeIt) {
 }
 
 TEST_P(Isolation, NanStaysInsideItsRequest) {
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case clean = with_requests({{150, tokens}, {270, tokens}, {21, tokens}, {70, 1}});
     clean.counters = tokens == 1;
-    const Result expected = Scene(device().with_workers(1), clean).run();
+    const Result expected = Scene(device().with_workers(workers), clean).run();
     for (const auto input : {&Case::q, &Case::k, &Case::v}) {
       Case call = clean;
       call.*input = [](const Element& at) {
         if (at.request != 1 || at.channel != 3) return at.noise;
         return at.position % 2 == 0 ? NAN : INFINITY;
       };
-      const Result result = Scene(device().with_workers(1), call).run();
+      const Result result = Scene(device().with_workers(workers), call).run();
       EXPECT_TRUE(std::isnan(request_of(call, result, 1).out[3])) << call;
       for (const int other : {0, 2, 3}) {
         EXPECT_TRUE(same_bits(request_of(call, result, other), request_of(call, expected, other)))
@@ -158,7 +155,7 @@ Case around(const Target& target, int tokens) {
   call.appends = true;
   call.counters = tokens == 1;
   if (target.head) call.cache.draw_value_gain(tokens);
-  if (target.head && tokens == 5) {
+  if (target.head && tokens > 1 && tokens < 8) {
     call.requests[1].spans = {{400, 498}};
     call.alibi_slopes.assign(call.q_heads, 0.01F);
   }
@@ -166,10 +163,10 @@ Case around(const Target& target, int tokens) {
 }
 
 TEST_P(BadIndices, PageOutsideTheCache) {
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     const Case call = around(GetParam(), tokens);
     const Result expected = run(call);
-    Scene scene(device().with_workers(1), call);
+    Scene scene(device().with_workers(workers), call);
     int place = 0;
     for (const int id : {-1, scene.placement.num_pages, INT_MAX, INT_MIN}) {
       scene.page_table.host() = scene.placement.page_table;
@@ -183,10 +180,10 @@ TEST_P(BadIndices, PageOutsideTheCache) {
 }
 
 TEST_P(BadIndices, LengthPastThePageTable) {
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     const Case call = around(GetParam(), tokens);
     const Result expected = run(call);
-    Scene scene(device().with_workers(1), call);
+    Scene scene(device().with_workers(workers), call);
     for (const int length : {513, INT_MAX, -1, INT_MIN}) {
       scene.seq_lens.set(1, length);
       expect_contained(scene, expected, "seq_lens[1] is " + std::to_string(length));

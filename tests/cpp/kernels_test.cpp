@@ -35,6 +35,17 @@ TEST_P(Sanitize, ChunkBesideDecodes) {
   }
 }
 
+// Runs begin and end inside items, on odd tiles too, and take several pieces each.
+TEST_P(Sanitize, ChunksWithACutContext) {
+  for (const int head_dim : {64, 128, 256}) {
+    Case call = with_requests({{1100, 18}, {0, 17}, {130, 30}, {700, 17, false}, {20, 20}});
+    call.cache.head_dim = head_dim;
+    call.q_heads = 4;
+    call.rows_after = 1;
+    EXPECT_TRUE(matches_reference(device().with_workers(3), call));
+  }
+}
+
 TEST_P(Sanitize, EveryOption) {
   Random random(0);
   Case call = with_requests({{400, 5, true, draw_tree(random, 5)}, {3, 4, false, {1, 3, 5, 15}}});

@@ -10,9 +10,6 @@ namespace {
 
 THRUD_TEST_SUITE(Numerics, and_general_heads(every_target()));
 
-// On one multiprocessor these reach a narrow tile, a wide one and the long-chunk kernel.
-constexpr int kStepSizes[] = {1, 6, 20};
-
 TEST_P(Numerics, LongSumsStayAccurate) {
   constexpr int kLength = 131'072;
 
@@ -49,12 +46,12 @@ TEST_P(Numerics, LongContextMatchesTheReference) {
 TEST_P(Numerics, AlibiFarIntoAContext) {
   constexpr int kPages = 20;
   constexpr int kSkippedPages = 200'000;
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case call = with_requests({{16 * kPages, tokens}});
     call.max_length = 16 * (kSkippedPages + kPages);
     call.window = 200;
     call.alibi_slopes = {0, 0.003, 0.03, 0.1, 0.3, 0.7, 3, 100};
-    Scene scene(device().with_workers(1), call);
+    Scene scene(device().with_workers(workers), call);
     const Result near_the_start = scene.reference();
     std::vector<int32_t>& table = scene.page_table.host();
     std::rotate(table.begin(), table.begin() + kPages, table.end());
@@ -66,10 +63,10 @@ TEST_P(Numerics, AlibiFarIntoAContext) {
 
 // Each tile's largest logit is far above the last one's, or for a negative slope far below.
 TEST_P(Numerics, SteepAlibi) {
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case call = with_requests({{500, tokens}, {130, tokens, false}});
     call.alibi_slopes = {0.05, 0.12, 0.3, 0.84, 5, 1000, -0.05, -1};
-    EXPECT_TRUE(matches_reference(device().with_workers(tokens == 1 ? 0 : 1), call));
+    EXPECT_TRUE(matches_reference(device().with_workers(tokens == 1 ? 0 : workers), call));
   }
 }
 
@@ -90,7 +87,7 @@ TEST_P(Numerics, VeryNegativeLogits) {
 // values. The logits are either side of where one float stops holding an anchor well.
 TEST_P(Numerics, TiesAtHugeLogits) {
   for (const float logit : {-1e20F, -1e6F, -5e5F, 5e5F, 1e6F, 1e9F, 1e20F}) {
-    for (const int tokens : kStepSizes) {
+    for (const auto [tokens, workers] : kRoutes) {
       // The first keys are far below the others, so the anchors have to move.
       Case call = with_requests({{400, tokens}});
       call.scale = std::abs(logit);
@@ -100,7 +97,7 @@ TEST_P(Numerics, TiesAtHugeLogits) {
         return at.channel != 0 ? 0 : usual - (at.position < 100 ? 0.5F : 0);
       };
       call.v = [](const Element& at) { return (2 + at.noise) * (at.position % 3 == 0 ? 8 : 1); };
-      const Device few = device().with_workers(tokens == 1 ? 3 : 1);
+      const Device few = device().with_workers(tokens == 1 ? 3 : workers);
       EXPECT_TRUE(matches_reference(few, call, kStructured)) << logit;
     }
   }
@@ -151,36 +148,36 @@ Tolerance tolerance_at_spread(thrud_format format, double spread) {
 
 TEST_P(Numerics, WideLogitSpread) {
   constexpr float kSpread = 30;
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case call = with_requests({{700, tokens}, {300, tokens}, {90, tokens}, {500, tokens}});
     call.q = noise_times(kSpread);
-    EXPECT_TRUE(
-        matches_reference(device().with_workers(1), call, tolerance_at_spread(format(), kSpread)));
+    EXPECT_TRUE(matches_reference(device().with_workers(workers), call,
+                                  tolerance_at_spread(format(), kSpread)));
   }
 }
 
 TEST_P(Numerics, LogitsThatKeepRisingOrFalling) {
   for (const float slope : {-0.2F, 0.004F, 0.2F}) {
-    for (const int tokens : kStepSizes) {
+    for (const auto [tokens, workers] : kRoutes) {
       Case call = with_requests({{600, tokens}});
       call.scale = 1;
       call.q = [](const Element& at) { return at.channel == 0 ? 1.0F : 0.0F; };
       call.k = [=](const Element& at) { return at.channel == 0 ? slope * position_of(at) : 0.0F; };
       call.v = [](const Element& at) { return 1 + at.noise; };
-      EXPECT_TRUE(matches_reference(device().with_workers(1), call, kStructured)) << slope;
+      EXPECT_TRUE(matches_reference(device().with_workers(workers), call, kStructured)) << slope;
     }
   }
 }
 
 // As in real models, where the first token takes most of the weight and has a tiny value.
 TEST_P(Numerics, SmallWeightsCarryTheOutput) {
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case call = with_requests({{1500, tokens}});
     call.scale = 1;
     call.q = [](const Element& at) { return at.channel == 0 ? 1.0F : 0.0F; };
     call.k = [](const Element& at) { return at.position + at.channel == 0 ? 12.0F : 0.0F; };
     call.v = [](const Element& at) { return at.position == 0 ? 0 : 1 + at.noise; };
-    EXPECT_TRUE(matches_reference(device().with_workers(1), call, kStructured));
+    EXPECT_TRUE(matches_reference(device().with_workers(workers), call, kStructured));
   }
 }
 
@@ -191,7 +188,7 @@ TEST_P(Numerics, Magnitudes) {
       {large, small, 1}, {small, large, large}, {small, small, small}, {large, large, 1}, {0, 0, 1},
       {1, 1, 0}};
   for (const auto& [q, k, v] : sizes) {
-    for (const int tokens : kStepSizes) {
+    for (const auto [tokens, workers] : kRoutes) {
       Case call = with_requests({{200, tokens}});
       call.q = noise_times(q);
       call.k = noise_times(k);
@@ -200,7 +197,7 @@ TEST_P(Numerics, Magnitudes) {
       call.cache.v_scale = {v == 0 ? 1 : v};
       call.out_dtype = THRUD_DTYPE_FP32;
       if (q * k > 2) call.scale = 0.1F / (q * k);
-      EXPECT_TRUE(matches_reference(device().with_workers(1), call))
+      EXPECT_TRUE(matches_reference(device().with_workers(workers), call))
           << "q " << q << ", k " << k << ", v " << v;
     }
   }
@@ -220,7 +217,7 @@ TEST_P(Numerics, QueriesOfEverySizeWithTheScaleThatUndoesIt) {
 
 TEST_P(Numerics, EachRowHasItsOwnMagnitude) {
   const float decades = format() == THRUD_FORMAT_FP16 ? 3 : 15;
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     // Values grow along the first request, shrink along the second and jump about in the third.
     Case call = with_requests({{tokens + 9, tokens}, {200, tokens}, {200, tokens}});
     call.out_dtype = THRUD_DTYPE_FP32;
@@ -233,7 +230,7 @@ TEST_P(Numerics, EachRowHasItsOwnMagnitude) {
       return at.noise * std::pow(10.0F, decades * along[at.request]);
     };
     call.cache.v_scale = {1e13F};
-    EXPECT_TRUE(matches_reference(device().with_workers(1), call, kStructured));
+    EXPECT_TRUE(matches_reference(device().with_workers(workers), call, kStructured));
   }
 }
 
@@ -253,12 +250,12 @@ TEST_P(ValueGains, PowersOfTwoMoveOnlyTheExponents) {
   static constexpr auto kGain = [](int head, int channel) {
     return std::ldexp(1.0F, (head + channel) % 29 - 14);
   };
-  for (const int tokens : kStepSizes) {
+  for (const auto [tokens, workers] : kRoutes) {
     Case call = with_requests({{200, tokens}, {0, 1}});
     call.cache.kv_heads = 2;
     call.appends = true;
     call.out_dtype = tokens == 1 ? THRUD_DTYPE_BF16 : THRUD_DTYPE_FP32;
-    Scene plain(device().with_workers(1), call);
+    Scene plain(device().with_workers(workers), call);
     Result expected = plain.run();
 
     const int dim = call.cache.value_dim();

@@ -1,9 +1,10 @@
 // Launches the attention kernels, and the merge that follows a tile kernel.
+#include "cuda/attention/common/merge.cuh"
 #include "cuda/attention/kernels.cuh"
-#include "cuda/attention/tile/merge.cuh"
 #include "cuda/attention/tile/work.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/traits.cuh"
+#include "plan/chunk_schedule.h"
 #include "plan/workspace.h"
 
 namespace thrud::cuda {
@@ -115,7 +116,9 @@ Partials divide_workspace(const AttentionProblem& problem, const Schedule& sched
 void check_built(const Instance& instance) { kernels_for(instance); }
 
 void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue) {
-  kernels_for(instance_for(problem.shape())).chunks(problem, min_rows, queue);
+  TileLaunch whole_items{};
+  whole_items.schedule.min_rows = min_rows;
+  kernels_for(instance_for(problem.shape())).chunks(problem, whole_items, {}, queue);
 }
 
 void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* workspace,
@@ -125,7 +128,9 @@ void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* worksp
   tile.merge_finds_jobs &= tile.split.cuts_items();
   const Partials partials = divide_workspace(problem, tile.schedule, workspace);
   const Instance instance = instance_for(problem.shape());
-  kernels_for(instance).tiles(problem, tile, partials, queue);
+  const Kernels& kernels = kernels_for(instance);
+  (tile.schedule.row_tile == kChunkRows ? kernels.chunks : kernels.tiles)(problem, tile, partials,
+                                                                          queue);
   if (problem.requests == 0) return;
   with_any_traits(instance, [&]<class T>(T /*traits*/) {
     launch_merge<T::kOutputDim>(problem, tile, partials, queue);

@@ -4,15 +4,17 @@
 
 #include <vector>
 
-#include "cuda/attention/tile/partials.cuh"
+#include "cuda/attention/common/partials.cuh"
 #include "cuda/cuda.h"
 
 namespace thrud::cuda {
 
 struct Kernels {
+  using Launcher = void(const AttentionProblem&, const TileLaunch&, const Partials&, const Queue&);
+
   Instance instance;
-  void (*tiles)(const AttentionProblem&, const TileLaunch&, const Partials&, const Queue&);
-  void (*chunks)(const AttentionProblem&, int min_rows, const Queue&);  // Null if general.
+  Launcher* tiles;
+  Launcher* chunks;  // Null if general.
 };
 
 template <Format kFormat>

@@ -32,6 +32,14 @@ std::vector<Target> and_general_heads(const std::vector<Target>& targets);
 // Each target with each of kStoredHeads and kFilledHeads.
 std::vector<Target> at_every_head(const std::vector<Target>& targets);
 
+// With heads 8/1, these reach a narrow tile, a wide one, and the long-chunk kernel with a context
+// that is cut and one that is whole.
+struct Route {
+  int tokens;
+  int workers;
+};
+inline constexpr Route kRoutes[] = {{1, 1}, {6, 1}, {12, 3}, {20, 1}};
+
 // Skips the test if this machine lacks the device.
 class TargetTest : public testing::TestWithParam<Target> {
  protected:

@@ -143,6 +143,21 @@ TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
   }
 }
 
+TEST(Plan, HopperUnpacksOnceForOver64Rows) {
+  const auto row_tile = [](const char* name, int rows, bool invariant, bool has_tree) {
+    const AttentionShape shape{Format::kFp6, 8, 8, kHead128, 2, 2 * rows, invariant};
+    const Plan plan = plan_attention(gpu_of(*platform::find(name), 132), shape, true, 0, has_tree);
+    return plan.tiles[0].schedule.row_tile;
+  };
+  for (int rows = 1; rows <= kChunkRows; ++rows) {
+    EXPECT_GE(row_tile("hopper", rows, false, false), rows);
+    EXPECT_EQ(row_tile("hopper", rows, false, false) == kChunkRows, rows > 64);
+    EXPECT_LT(row_tile("hopper", rows, true, false), kChunkRows);
+    EXPECT_LT(row_tile("hopper", rows, false, true), kChunkRows);
+    EXPECT_LT(row_tile("thor", rows, false, false), kChunkRows);
+  }
+}
+
 TEST(Plan, WorkspaceOfAFullBatchIsAtMost64MiB) {
   for (const platform::Platform& platform : platform::known()) {
     for (int format = 0; format < kFormatCount; ++format) {

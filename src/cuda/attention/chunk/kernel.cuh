@@ -1,6 +1,6 @@
-// Paged attention for long prompt chunks on Hopper, where arithmetic is the limit and not memory.
+// Paged attention for over 64 query rows on Hopper, where arithmetic is the limit and not memory.
 //
-// A block takes 128 query rows through all the tiles that they see. One warpgroup, the filler,
+// A block takes 128 query rows through the tiles of a piece. One warpgroup, the filler,
 // unpacks each tile once into shared memory, and two readers take 64 rows each:
 //
 //   scores (rows x tokens)    = q (rows x channels)     keys (channels x tokens)
@@ -14,45 +14,18 @@
 #include "cuda/attention/common/output.cuh"
 #include "cuda/attention/kernels.cuh"
 #include "cuda/launch.cuh"
-#include "plan/chunk_schedule.h"
 
 namespace thrud::cuda {
 
-inline constexpr int kChunkThreads = (kChunkReaders + 1) * kWarpgroupThreads;
 inline constexpr int kChunkRegisters = (kChunkReaders + 1) * 168;  // Of a thread of each warpgroup.
 inline constexpr int kReaderRows = kChunkRows / kChunkReaders;
 
 template <Format kFormat, int kDim>
 struct ChunkShared {
   ChunkRing<kFormat, kDim> ring;
-  Piece piece;  // No rows if the block has no work.
-  View view;
+  typename ChunkRing<kFormat, kDim>::Work work;
   ChunkRow rows[kChunkRows];
 };
-
-// Finds the block's piece. Its first warp calls this.
-THRUD_DEVICE void find_chunk_piece(const AttentionProblem& problem, int min_rows, Piece& piece) {
-  if (ptx::lane_index() == 0) piece.rows = 0;
-  __syncwarp();
-  int index = ptx::block_index();
-  for (int first = 0; first < problem.requests && index >= 0; first += ptx::kWarpSize) {
-    Request request{};
-    if (first + ptx::lane_index() < problem.requests) {
-      request = load_request(problem, first + ptx::lane_index());
-    }
-    const int own = chunk_pieces(problem, request, min_rows);
-    int through = own;
-    for (int distance = 1; distance < ptx::kWarpSize; distance *= 2) {
-      const int earlier = __shfl_up_sync(ptx::kAllLanes, through, distance);
-      if (ptx::lane_index() >= distance) through += earlier;
-    }
-    if (through - own <= index && index < through) {
-      piece = chunk_piece(problem, request, index - (through - own));
-    }
-    index -= __shfl_sync(ptx::kAllLanes, through, ptx::kWarpSize - 1);
-  }
-  __syncwarp();
-}
 
 template <Format kFormat, int kDim>
 class ChunkReader {
@@ -67,11 +40,12 @@ class ChunkReader {
                            uint8_t* memory)
       : problem_(problem), shared_(shared), memory_(memory) {}
 
-  THRUD_DEVICE void run() {
+  // One piece.
+  THRUD_DEVICE void run(const Partials& partials) {
     prepare_rows();
     Softmax softmax(shared_.rows + warp_row(), problem_.softcap);
-    if (shared_.piece.tiles.size() > 0) attend(softmax);
-    write(softmax);
+    if (ptx::uniform(shared_.work.spans.size() > 0)) attend(softmax);
+    write(softmax, partials);
   }
 
  private:
@@ -87,10 +61,9 @@ class ChunkReader {
   static constexpr int kHeldQueries =
       kDim == 256 || (kDim == 128 && kFormat == Format::kFp8) ? 3 : 4;
 
-  // Barriers: one for both readers, and for each its own and its turn.
-  static constexpr int kBothReaders = 1;
-  static constexpr int kFirstOwn = 2;
-  static constexpr int kFirstTurn = kFirstOwn + kChunkReaders;
+  // Barriers, after the warpgroups' own: one for both readers, and one for each one's turn.
+  static constexpr int kBothReaders = 1 + kMostWarpgroups;
+  static constexpr int kFirstTurn = kBothReaders + 1;
   static constexpr int kReaderThreads = kChunkReaders * kWarpgroupThreads;
 
   THRUD_DEVICE static int warp_row() { return (ptx::warp_index() - kTileBlocks) * 16; }
@@ -106,15 +79,16 @@ class ChunkReader {
   // The readers take turns, so that the tensor cores serve one while the other is in its softmax.
   THRUD_DEVICE void attend(Softmax& softmax) {
     Ring& ring = shared_.ring;
-    const uint32_t spans = Ring::spans_of(shared_.piece);
+    const uint32_t first = ptx::uniform(shared_.work.spans.begin);
+    const uint32_t end = ptx::uniform(shared_.work.spans.end);
     const Range whole = whole_spans();
     if (reader_ == 1) pass_turn();
     Scores scores;
-    wait_for(0);
+    wait_for(2 * first);
     ptx::wgmma_begin();
-    multiply_keys(scores, 0);
+    multiply_keys(scores, 2 * first);
     ptx::wgmma_wait<0>();
-    for (uint32_t span = 0; span < spans; ++span) {
+    for (uint32_t span = first; span < end; ++span) {
       ptx::pin(scores);
       ring.release(2 * span);
       const auto index = static_cast<int>(span);
@@ -125,14 +99,14 @@ class ChunkReader {
       softmax.update(scores, inputs, [&](int row) { return seen_by(row, span); }, output_, weights);
 
       // The last span multiplies its own keys again in vain: a branch would serialise the wgmmas.
-      const uint32_t next = lesser(span + 1, spans - 1);
+      const uint32_t next = lesser(span + 1, end - 1);
       wait_for(greater(2 * next, 2 * span + 1));
       ptx::sync_threads(kFirstTurn + reader_, kReaderThreads);
       ptx::pin(output_);
       ptx::wgmma_begin();
       multiply_values(weights, 2 * span + 1);
       multiply_keys(scores, 2 * next);
-      if (reader_ == 0 || span + 1 < spans) pass_turn();
+      if (reader_ == 0 || span + 1 < end) pass_turn();
       ptx::wgmma_wait<1>();
       ring.release(2 * span + 1);
       ptx::wgmma_wait<0>();
@@ -142,25 +116,26 @@ class ChunkReader {
 
   // The spans of which every row sees every token.
   [[nodiscard]] THRUD_DEVICE Range whole_spans() const {
-    const Range& seen = shared_.view.by_all;
-    const int start = Ring::position_of(shared_.piece, 0);
-    return {ptx::uniform(ceil_div(greater(seen.begin - start, 0), Ring::kSpanTokens)),
-            ptx::uniform(greater(seen.end - start, 0) / Ring::kSpanTokens)};
+    const Range& seen = shared_.work.view.by_all;
+    const int first = shared_.work.spans.begin;
+    const int start = shared_.work.position_of(first);
+    return {ptx::uniform(first + ceil_div(greater(seen.begin - start, 0), Ring::kSpanTokens)),
+            ptx::uniform(first + greater(seen.end - start, 0) / Ring::kSpanTokens)};
   }
 
   // For one of the warp's rows, counted from the span's first token.
   [[nodiscard]] THRUD_DEVICE Range seen_by(int row, uint32_t span) const {
-    const Piece& piece = shared_.piece;
+    const Piece& piece = shared_.work.piece;
     const int token = place_of(problem_, piece, lesser(warp_row() + row, piece.rows - 1)).token;
     const Range seen = reach(problem_, piece.request, token, token);
-    const int position = Ring::position_of(piece, span);
-    return {seen.begin - position, seen.end - position};
+    const int position = shared_.work.position_of(span);
+    return {seen.begin - position, lesser(seen.end, shared_.work.view.by_any.end) - position};
   }
 
   THRUD_DEVICE void pass_turn() const { ptx::arrive_at(kFirstTurn + 1 - reader_, kReaderThreads); }
 
   THRUD_DEVICE void prepare_rows() {
-    Piece own = shared_.piece;
+    Piece own = shared_.work.piece;
     own.first_row += reader_ * kReaderRows;
     own.rows = lesser(own.rows - reader_ * kReaderRows, kReaderRows);
     const Team alone;
@@ -180,7 +155,7 @@ class ChunkReader {
       rows.find_offsets([&](int row, float offset) { kept(row).map.offset = offset; });
     }
     ptx::publish_to_async_proxy();
-    ptx::sync_threads(kFirstOwn + reader_, kWarpgroupThreads);
+    Warpgroup::sync();
     const int row = warp_row() % kReaderRows + ptx::lane_index() % 16;
 #pragma unroll
     for (int i = 0; i < kHeldQueries; ++i) {
@@ -228,23 +203,31 @@ class ChunkReader {
   }
 
   // A warp's rows pass through shared memory, so that they leave in whole lines.
-  THRUD_DEVICE void write(const Softmax& softmax) {
+  THRUD_DEVICE void write(const Softmax& softmax, const Partials& partials) {
     ptx::sync_threads(kBothReaders, kReaderThreads);
-    const Piece& piece = shared_.piece;
-    const bool broken = piece.request.broken || shared_.ring.bad_pages.any();
+    const Piece& piece = shared_.work.piece;
+    const bool broken = piece.request.broken || shared_.work.bad_pages.any();
+    const bool is_partial = ptx::uniform(piece.count > 1);
+    const int first_partial = piece.partial_row(piece.index) + warp_row();
     const float unit = Pages::kUnit * problem_.cache.values.scale(piece.head);
     float* rows = reinterpret_cast<float*>(memory_) + warp_row() * kOutputPitch;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = accumulator_row(2 * half);
       const float total = softmax.total(half);
+      const int excess = is_partial ? partial_excess(peak_of(half)) : 0;
       if (warp_row() + row >= piece.rows) continue;
       const float terms = broken ? NAN : total;
-      const float kept =
-          OutputRow::of(problem_, piece, warp_row() + row)
-              .finish(problem_, Denominator::of(shared_.rows[warp_row() + row].anchor, terms),
-                      ptx::lane_index() % 4 == 0);
-      const float factor = terms == 0 ? 0 : kept * __fdividef(unit, terms);
+      const auto denominator = Denominator::of(shared_.rows[warp_row() + row].anchor, terms);
+      const bool speaks_for_row = ptx::lane_index() % 4 == 0;
+      float factor = power_of_two(-excess);
+      if (!is_partial) {
+        const float kept = OutputRow::of(problem_, piece, warp_row() + row)
+                               .finish(problem_, denominator, speaks_for_row);
+        factor = terms == 0 ? 0 : kept * __fdividef(unit, terms);
+      } else if (speaks_for_row) {
+        partials.headers[first_partial + row] = {denominator, partial_unit(excess, terms, unit), 0};
+      }
 #pragma unroll
       for (int i = 2 * half; i < kDim / 2; i += 4) {
         // The values were unpacked in the order of the keys.
@@ -258,10 +241,23 @@ class ChunkReader {
 #pragma unroll 1
     for (int row = ptx::lane_index() / kOutputLanes; row < lesser(16, piece.rows - warp_row());
          row += ptx::kWarpSize / kOutputLanes) {
+      uint4* partial = partials.packets + int64_t{first_partial + row} * (kDim / kPacketChannels);
+      uint8_t* to = is_partial ? reinterpret_cast<uint8_t*>(partial)
+                               : OutputRow::of(problem_, piece, warp_row() + row).address(problem_);
       OutputSlice<Traits<kFormat, kDim>>(rows + row * kOutputPitch)
-          .store(OutputRow::of(problem_, piece, warp_row() + row).address(problem_),
-                 problem_.out.dtype, 1);
+          .store(to, is_partial ? Dtype::kFp16 : problem_.out.dtype, 1);
     }
+  }
+
+  // The largest output of one of the lane's two rows.
+  [[nodiscard]] THRUD_DEVICE float peak_of(int half) const {
+    float peak = 0;
+#pragma unroll
+    for (int i = 2 * half; i < kDim / 2; i += 4) {
+      peak = fmaxf(peak, fmaxf(fabsf(output_[i]), fabsf(output_[i + 1])));
+    }
+    peak = fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 1));
+    return fmaxf(peak, __shfl_xor_sync(ptx::kAllLanes, peak, 2));
   }
 
   const AttentionProblem& problem_;
@@ -275,32 +271,34 @@ class ChunkReader {
 
 template <Format kFormat, int kDim>
 __global__ void __launch_bounds__(kChunkThreads, 1)
-    attend_chunks_kernel(const __grid_constant__ AttentionProblem problem, int min_rows) {
+    attend_chunks_kernel(const __grid_constant__ AttentionProblem problem,
+                         const __grid_constant__ TileLaunch launch,
+                         const __grid_constant__ Partials partials) {
   if constexpr (ptx::kHasWgmma) {
     __shared__ ChunkShared<kFormat, kDim> shared;
     extern __shared__ __align__(kSwizzleBytes) uint8_t chunk_memory[];
 
     if (ptx::thread_index() == 0) shared.ring.init();
     ptx::take_turn();
-    if (ptx::warp_index() == 0) {
-      find_chunk_piece(problem, min_rows, shared.piece);
-      if (ptx::lane_index() == 0 && shared.piece.rows > 0) {
-        shared.view = View::without_tree(problem, shared.piece);
-      }
-    }
+    if (launch.clears_unowned_rows && clears_unowned_rows()) clear_unowned_rows(problem);
     __syncthreads();
-    if (shared.piece.rows == 0) return;
 
     using Reader = ChunkReader<kFormat, kDim>;
     if (ptx::warp_index() < kTileBlocks) {
       ptx::give_up_registers<kChunkRegisters - kChunkReaders * Reader::kRegisters>();
-      ChunkFiller<kFormat, kDim>(
-          problem, shared.piece, shared.view, shared.ring,
-          ptx::shared_address(chunk_memory) + kChunkReaders * Reader::kQueryBytes)
-          .run();
+      ChunkFiller<kFormat, kDim> filler(
+          problem, shared.work, shared.ring,
+          ptx::shared_address(chunk_memory) + kChunkReaders * Reader::kQueryBytes);
+      for (bool first = true;
+           shared.work.template take_next<false>(problem, launch, partials, first); first = false) {
+        filler.run();
+      }
     } else {
       ptx::claim_registers<Reader::kRegisters>();
-      Reader(problem, shared, chunk_memory).run();
+      for (bool first = true;
+           shared.work.template take_next<true>(problem, launch, partials, first); first = false) {
+        Reader(problem, shared, chunk_memory).run(partials);
+      }
     }
   } else {
     __trap();  // The planner never picks it.
@@ -308,16 +306,19 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
 }
 
 template <Format kFormat, int kDim>
-void launch_chunks(const AttentionProblem& problem, int min_rows, const Queue& queue) {
+void launch_chunks(const AttentionProblem& problem, const TileLaunch& tile,
+                   const Partials& partials, const Queue& queue) {
   using Reader = ChunkReader<kFormat, kDim>;
   constexpr int kBytes = kChunkReaders * Reader::kQueryBytes + ChunkRing<kFormat, kDim>::kBytes +
                          ChunkFiller<kFormat, kDim>::kStagingBytes;
   constexpr int kHopperSharedBytes = 227 * 1024;
   static_assert(kBytes + sizeof(ChunkShared<kFormat, kDim>) <= kHopperSharedBytes);
   static_assert(kChunkRows * Reader::kOutputPitch * sizeof(float) <= kBytes);
-  launch<attend_chunks_kernel<kFormat, kDim>>(
-      queue, {dim3(most_chunk_pieces(problem, min_rows)), kChunkThreads, kBytes}, problem,
-      min_rows);
+  const int blocks = tile.has_block_for_each_item()
+                         ? most_chunk_pieces(problem, tile.schedule.min_rows)
+                         : tile.schedule.workers;
+  launch<attend_chunks_kernel<kFormat, kDim>>(queue, {dim3(blocks), kChunkThreads, kBytes}, problem,
+                                              tile, partials);
 }
 
 }  // namespace thrud::cuda

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "cuda/attention/chunk/softmax.cuh"
+#include "cuda/attention/chunk/work.cuh"
 #include "cuda/attention/common/pipeline.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace thrud::cuda {
-
-inline constexpr int kChunkReaders = 2;  // Warpgroups, beside the one that fills the ring.
 
 // A swizzled tile. The swizzle follows address bits, so the slots must lie on multiples of this.
 inline constexpr int kSwizzleBytes = 1024;
@@ -18,8 +17,7 @@ inline constexpr int kSwizzleBytes = 1024;
 template <int kDim>
 inline constexpr int kSpanTiles = kDim <= 128 ? 2 : 1;
 
-// Step 2s is the keys of a piece's span s, and step 2s + 1 its values. A slot has PlainRows'
-// layout.
+// Step 2s is the keys of span s, and step 2s + 1 its values. A slot has PlainRows' layout.
 template <Format kFormat, int kDim>
 struct ChunkRing {
   static constexpr int kSpanTokens = kSpanTiles<kDim> * kTileTokens;
@@ -28,6 +26,7 @@ struct ChunkRing {
   static constexpr int kSlotBytes = kSpanTiles<kDim> * kTileBytes;
   static constexpr int kSlots = lesser(128 * 1024 / kSlotBytes, 8);
   static constexpr int kBytes = kSlots * kSlotBytes;
+  using Work = ChunkWork<kDim, kSpanTiles<kDim>, kSlots>;
 
   ptx::PhaseBarrier filled[kSlots];
   ptx::PhaseBarrier emptied[kSlots];
@@ -38,28 +37,17 @@ struct ChunkRing {
   alignas(16) float key_scales[kSlots][kScales];
   alignas(16) float value_scales[kSlots][kScales];
 
-  BadPages bad_pages;
-
   THRUD_DEVICE void init() {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(kWarpgroupThreads);
       emptied[slot].init(kChunkReaders *
                          (all_lanes_release(slot) ? kWarpgroupThreads : kTileBlocks));
     }
-    bad_pages = {};
   }
 
   // Each lane has read scales by itself, whose memory the filler will use again.
   THRUD_DEVICE static bool all_lanes_release(uint32_t step) {
     return format_info(kFormat).packed && step % 2 == 0;
-  }
-
-  THRUD_DEVICE static uint32_t spans_of(const Piece& piece) {
-    return ceil_div<uint32_t>(piece.tiles.size(), kSpanTiles<kDim>);
-  }
-
-  THRUD_DEVICE static int position_of(const Piece& piece, uint32_t span) {
-    return piece.tiles.begin * kTileTokens + static_cast<int>(span) * kSpanTokens;
   }
 
   THRUD_DEVICE static uint32_t slot_of(uint32_t step) { return step % kSlots; }
@@ -89,24 +77,26 @@ class ChunkFiller {
   static constexpr int kStagingBytes = kDirect ? 0 : kStages * kTiles * kTileBlocks * kBlockPitch;
 
   // The stages follow the slots.
-  THRUD_DEVICE ChunkFiller(const AttentionProblem& problem, const Piece& piece, const View& view,
-                           Ring& ring, SharedAddress slots)
+  THRUD_DEVICE ChunkFiller(const AttentionProblem& problem, typename Ring::Work& work, Ring& ring,
+                           SharedAddress slots)
       : problem_(problem),
-        piece_(piece),
-        view_(view),
+        work_(work),
+        view_(work.view),
         ring_(ring),
         slots_(slots),
-        pipeline_({problem, piece, view, ring.bad_pages}, ring.landed,
+        pipeline_({problem, work.piece, work.view, work.bad_pages}, ring.landed,
                   {slots + Ring::kBytes, kStages, false}) {}
 
+  // One piece.
   THRUD_DEVICE void run() {
-    const auto steps = 2 * Ring::spans_of(piece_);
-    if (steps == 0) return;
+    const uint32_t first = 2 * ptx::uniform(work_.spans.begin);
+    const uint32_t end = 2 * ptx::uniform(work_.spans.end);
+    if (first == end) return;
     pipeline_.pages().follow(pipeline_.pages().restart(), view_);
     if constexpr (!kDirect) pipeline_.fill(kStages);
 #pragma unroll 1
-    for (uint32_t step = 0; step < steps; step += 2) {
-      const int position = Ring::position_of(piece_, step / 2) + ptx::warp_index() * kBlockTokens;
+    for (uint32_t step = first; step < end; step += 2) {
+      const int position = work_.position_of(step / 2) + ptx::warp_index() * kBlockTokens;
       fill<Part::kKey>(step, position);
       fill<Part::kValue>(step + 1, position);
     }
@@ -119,8 +109,8 @@ class ChunkFiller {
   // Here and below, `position` and `block` are those of the warp's block in the span's first tile.
   template <Part kPart>
   THRUD_DEVICE void fill(uint32_t step, int position) {
-    const SharedAddress block =
-        slots_ + Ring::slot_of(step) * Ring::kSlotBytes + ptx::warp_index() * Ring::kBlockBytes;
+    const SharedAddress block = slots_ + Ring::slot_of(step) * Ring::kSlotBytes +
+                                ptx::uniform(ptx::warp_index()) * Ring::kBlockBytes;
     if constexpr (kDirect) {
       copy<kPart>(step, position, block);
     } else {
@@ -217,7 +207,7 @@ class ChunkFiller {
   }
 
   const AttentionProblem& problem_;
-  const Piece& piece_;
+  const typename Ring::Work& work_;
   const View& view_;
   Ring& ring_;
   SharedAddress slots_;

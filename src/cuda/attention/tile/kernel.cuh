@@ -18,7 +18,10 @@ THRUD_DEVICE MergeJob& own_job(const Partials& partials) {
 template <int kOutputDim>
 THRUD_DEVICE void leave_job(const Work& work, const TileLaunch& launch, const Partials& partials) {
   if (is_last_thread() && !(launch.merge_finds_jobs && work.is_even())) {
-    own_job(partials) = work.has_piece() ? work.merge_share(kOutputDim) : MergeJob{};
+    const Team& team = work.team();
+    own_job(partials) = work.has_piece()
+                            ? merge_share(work.piece(), kOutputDim, team.size, team.member)
+                            : MergeJob{};
   }
 }
 

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "cuda/attention/common/output.cuh"
+#include "cuda/attention/common/partials.cuh"
 #include "cuda/attention/tile/memory.cuh"
-#include "cuda/attention/tile/partials.cuh"
 
 namespace thrud::cuda {
 
@@ -82,7 +82,7 @@ class TileResults {
   struct Totals {
     Anchor anchor;
     float terms;
-    int excess;  // The power of two by which its largest output may pass 2^kPeakPower.
+    int excess;
     bool broken;
   };
 
@@ -106,7 +106,7 @@ class TileResults {
       peak = fmaf(peak, kept, bits_as<float>(other.rows.peaks[row]) * added);
       totals.broken |= other.bad_pages.any();
     }
-    totals.excess = clamped((bits_as<int>(peak) >> 23) - 127, -100, 127) - kPeakPower;
+    totals.excess = partial_excess(peak);
     return totals;
   }
 
@@ -117,11 +117,11 @@ class TileResults {
 
   THRUD_DEVICE void keep_header(int row, const Totals& totals) const {
     const float terms = totals.broken || piece_.request.broken ? NAN : totals.terms;
-    const float size = quick_quotient(power_of_two(totals.excess), terms);
     // Capped scores have had their offset.
-    const PartialHeader header{Denominator::of(totals.anchor, terms),
-                               terms == 0 ? 0 : size * (Codec<T>::kUnit * memory_.scales().y),
-                               problem_.softcap == 0 ? member(0).rows.maps[row].offset : 0};
+    const PartialHeader header{
+        Denominator::of(totals.anchor, terms),
+        partial_unit(totals.excess, terms, Codec<T>::kUnit * memory_.scales().y),
+        problem_.softcap == 0 ? member(0).rows.maps[row].offset : 0};
     if (piece_.count > 1) {
       partials_.headers[piece_.partial_row(piece_.index) + row] = header;
     } else {

@@ -1,6 +1,7 @@
 // A warpgroup's share of the work: by plan/even_split.h if that suits, or else by core/schedule.h.
 #pragma once
 
+#include "cuda/attention/common/loads.cuh"
 #include "cuda/attention/common/team.cuh"
 
 namespace thrud::cuda {
@@ -51,14 +52,6 @@ class Work {
 
   // Its tiles are this warpgroup's alone.
   [[nodiscard]] THRUD_DEVICE const Piece& piece() const { return piece_; }
-
-  // The members of a team whose run begins inside an item merge a share of it each. An item in n
-  // pieces has n - 1 such teams, so a team's shares come to two pieces' worth at most.
-  [[nodiscard]] THRUD_DEVICE MergeJob merge_share(int output_dim) const {
-    if (piece_.index == 0) return {};
-    return merge_job(piece_, output_dim, (piece_.index - 1) * team_.size + team_.member,
-                     (piece_.count - 1) * team_.size);
-  }
 
  private:
   struct alignas(4) State {
@@ -187,13 +180,9 @@ class Work {
   // have nothing to add, and get nothing of use.
   THRUD_DEVICE Load scan(Load& sum, int requests) {
     const int lanes = lesser(requests, ptx::kWarpSize);
-#pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      const Load earlier = from_lane(sum, ptx::lane_index() - distance);
-      if (ptx::lane_index() >= distance) sum.add(earlier);
-    }
+    add_earlier_lanes(sum, lanes);
     __syncwarp();
-    if (requests <= ptx::kWarpSize) return from_lane(sum, lanes - 1);
+    if (requests <= ptx::kWarpSize) return load_from_lane(sum, lanes - 1);
 
     const int own_warp = rank() / ptx::kWarpSize;
     if (ptx::lane_index() == ptx::kWarpSize - 1) warp_loads_[own_warp] = sum;
@@ -204,12 +193,6 @@ class Work {
       if (warp < own_warp) sum.add(warp_loads_[warp]);
     }
     return total;
-  }
-
-  THRUD_DEVICE static Load from_lane(const Load& load, int lane) {
-    return {__shfl_sync(ptx::kAllLanes, load.spans, lane),
-            __shfl_sync(ptx::kAllLanes, load.items, lane),
-            __shfl_sync(ptx::kAllLanes, load.longest, lane)};
   }
 
   alignas(16) Piece piece_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/common/output.cuh"
-#include "cuda/attention/tile/partials.cuh"
+#include "cuda/attention/common/partials.cuh"
 
 namespace thrud::cuda {
 
