@@ -30,7 +30,7 @@ platform::Crowd crowd_of(const Gpu& gpu, const AttentionShape& shape) {
   const int64_t pieces = int64_t{shape.requests} * shape.kv_heads * (shape.batch_invariant ? 8 : 1);
   if (pieces > int64_t{2} * gpu.sm_count) return kManyForEachSm;
   if (pieces > gpu.sm_count) return kTwoForEachSm;
-  return shape.requests > 1 || shape.rare_masks ? kBatch : kOneRequest;
+  return shape.requests > 1 ? kBatch : kOneRequest;
 }
 
 platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, int rows) {
@@ -39,7 +39,7 @@ platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, in
   const int narrowest = shape.batch_invariant && gpu.wgmma ? kNarrowestWgmmaTile : 0;
   const TileShape tile{instance_for(shape), rows, gpu.wgmma};
   if (rows > widest || rows < narrowest || !tile.is_compiled()) return {0, 0};
-  return platform::occupancy(gpu.platform, tile, crowd_of(gpu, shape));
+  return platform::occupancy(gpu.platform, tile, crowd_of(gpu, shape), shape.rare_masks);
 }
 
 // With `or_chunks`, the answer may be kChunkRows, which means the long-chunk kernel.
@@ -103,6 +103,8 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
           .split = {},
           .fills_teams = tile >= tuning.rows_to_fill_teams,
           .tiles_in_flight = occupancy.tiles_in_flight,
+          .long_piece = tuning.long_piece,
+          .early_tiles = tuning.early_tiles,
           .prefetched_tiles = tuning.prefetched_tiles,
           .warpgroup_bytes = tile_shape.bytes(occupancy.tiles_in_flight),
           .shared_bytes = platform::shared_bytes(gpu.platform, tile_shape, occupancy),

@@ -14,6 +14,8 @@ constexpr Tuning kTuned{.bytes_in_flight = 48 * kKiB,
                         .bytes_for_two = 400,
                         .bytes_for_two_alone = 280,
                         .bytes_for_three = 210,
+                        .long_piece = 8,
+                        .early_tiles = 2,
                         .prefetched_tiles = 1,
                         .rows_to_fill_teams = 8,
                         .lead = 4,
@@ -47,10 +49,13 @@ constexpr std::array kPlatforms{
 };
 // clang-format on
 
-int wanted_warpgroups(const Tuning& tuning, const TileShape& tile, Crowd crowd) {
+int wanted_warpgroups(const Tuning& tuning, const TileShape& tile, Crowd crowd, bool rare_masks) {
   // More fill the gaps between pieces.
   if (crowd == Crowd::kManyForEachSm) return kMostWarpgroups;
-  const int bytes = kTileBlocks * tile.block().bytes() / (tile.rows + tuning.overhead_rows);
+
+  // With ALiBi, anchors move in every tile.
+  const int rows = tile.rows + tuning.overhead_rows * (rare_masks ? 2 : 1);
+  const int bytes = kTileBlocks * tile.block().bytes() / rows;
   const bool alone = crowd == Crowd::kOneRequest;
   if (bytes >= (alone ? tuning.bytes_for_two_alone : tuning.bytes_for_two)) return 2;
 
@@ -75,12 +80,12 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm) {
   return {"unlisted", capability, shared_per_block, shared_per_sm, kMmaSync, kTuned};
 }
 
-Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd) {
+Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd, bool rare_masks) {
   const Tuning& tuning = platform.tuning;
   const int tile_bytes = kTileBlocks * tile.block().bytes();
   const int fitting = platform.shared_per_block / tile.bytes(1);
-  const int warpgroups =
-      std::min({wanted_warpgroups(tuning, tile, crowd), tile.most_warpgroups(), fitting});
+  const int warpgroups = std::min(
+      {wanted_warpgroups(tuning, tile, crowd, rare_masks), tile.most_warpgroups(), fitting});
   if (warpgroups == 0) return {0, 0};
 
   // A ring asks for a tile halfway through another, so one alone would often be late.

@@ -24,7 +24,11 @@ struct Tuning {
   int bytes_for_two_alone;
   int bytes_for_three;
 
-  int prefetched_tiles;    // See TileLaunch.
+  // See TileLaunch.
+  int long_piece;
+  int early_tiles;
+  int prefetched_tiles;
+
   int rows_to_fill_teams;  // Of a tile. See EvenSplit.
 
   int lead;           // Of the narrowest tile: see core/schedule.h.
@@ -75,7 +79,8 @@ struct Occupancy {
 // How many pieces a call has at least.
 enum class Crowd : int32_t { kOneRequest, kBatch, kTwoForEachSm, kManyForEachSm };
 
-Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd);
+Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd,
+                    bool rare_masks = false);
 
 // What the block needs, and at least Platform::excluding_bytes().
 int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy);

@@ -124,6 +124,9 @@ struct TileLaunch {
   EvenSplit split;   // Made at the launch, like the schedule's unit of cost.
   bool fills_teams;  // For that split.
   int32_t tiles_in_flight;
+  int32_t
+      long_piece;  // The tiles of a warpgroup from which it prefetches early_tiles, and not one.
+  int32_t early_tiles;       // Started towards L2 before the previous kernel has ended.
   int32_t prefetched_tiles;  // Started towards L2 once q has come, to keep memory busy meanwhile.
   int32_t warpgroup_bytes;
   int32_t shared_bytes;      // Of a block, which has schedule.largest_team warpgroups.

@@ -72,12 +72,12 @@ class PageWalk {
     if (wanted && !copies) atomicOr(bad_.met + Warpgroup::warp(), 1);
   }
 
-  // Starts the first tile towards L2.
-  THRUD_DEVICE void prefetch() const {
-    const uint8_t* keys = from_lane(keys_, 0);
+  // Starts the first tile towards L2, or where that is cheap the first `count`.
+  THRUD_DEVICE void prefetch(int count) const {
     if constexpr (kBulk) {
-      ptx::prefetch_bulk(keys, Codec::kBlock.bytes());
+      prefetch_next(count);
     } else if constexpr (!Codec::kPacked) {
+      const uint8_t* keys = from_lane(keys_, 0);
       const uint8_t* values = from_lane(values_, 0);
       if (keys == nullptr) return;
       Codec::prefetch(keys, problem_.cache, Part::kKey);

@@ -51,8 +51,10 @@ class TileAttention {
     return entry;
   }
 
+  // q will queue behind these tiles. Only a long piece can make up for that.
   THRUD_DEVICE void prefetch() {
-    stream_.pages().prefetch();
+    const bool is_long = ptx::uniform(piece_.tiles.size() >= launch_.long_piece);
+    stream_.pages().prefetch(is_long ? launch_.early_tiles : 1);
     rows_.prefetch();
   }
 
