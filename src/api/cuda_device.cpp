@@ -45,7 +45,7 @@ Gpu choose_gpu(const cuda::DeviceInfo& info, const thrud_context& context) {
           context.sm_count, " but must be 0 to ", kMaxSmCount);
   return {choose_platform(info, context.platform),
           context.sm_count != 0 ? context.sm_count : std::min(info.sm_count, kMaxSmCount),
-          info.wgmma};
+          info.wgmma, has_rings(info.code_capability)};
 }
 
 bool uses_dependent_launch(const cuda::DeviceInfo& info) {

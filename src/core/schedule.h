@@ -19,7 +19,7 @@ namespace thrud {
 
 inline constexpr int kTileTokens = 64;
 
-// The GPU plans while memory idles, so this file avoids 64-bit arithmetic and branches.
+// The GPU plans while memory idles, so this file avoids 64-bit arithmetic and division.
 using Cost = uint32_t;
 inline constexpr Cost kMaxCost = INT32_MAX;
 
@@ -171,19 +171,23 @@ THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule
   if (total.items == 0 || total.spans + uint64_t{total.items} * schedule.lead >= kMaxCost)
     return {0, 0, 1};
   const bool equal_items = total.spans == uint64_t{total.items} * total.longest;
-  Deal even{0, schedule.lead, team_size(problem, schedule, total.items, equal_items)};
-  const uint32_t workers = teams_in(schedule.workers, even.team);
-  even.run = ceil_div(total.cost(schedule.lead), workers);
+  const int team = team_size(problem, schedule, total.items, equal_items);
+  const uint32_t workers = teams_in(schedule.workers, team);
+
+  // A team reads that many times faster, and starts no sooner.
+  const Cost lead = schedule.lead * team;
+  const Deal even{ceil_div(total.cost(lead), workers), lead, team};
+  if (!equal_items) return even;
 
   // Equal items are cut into the same number of pieces, or dealt whole, unless too many workers
   // would idle. A piece has a tile for each member of a team.
   const uint32_t pieces = problem.batch_invariant ? 1 : greater(workers / total.items, 1U);
   const Cost piece =
-      greater<Cost>(ceil_div(total.longest, pieces), lesser<Cost>(even.team, total.longest));
+      greater<Cost>(ceil_div(total.longest, pieces), lesser<Cost>(team, total.longest));
   const Deal aligned{piece * ceil_div(total.items, workers),
-                     ceil_div(total.longest, piece) * piece - total.longest, even.team};
-  const bool busy = aligned.run <= even.run + even.run / 8 + schedule.lead + even.team - 1;
-  return equal_items && (busy || problem.batch_invariant) ? aligned : even;
+                     ceil_div(total.longest, piece) * piece - total.longest, team};
+  const bool busy = aligned.run <= even.run + even.run / 8 + lead + team - 1;
+  return busy || problem.batch_invariant ? aligned : even;
 }
 
 // ---- A worker's pieces -------------------------------------------------------------------------
@@ -359,11 +363,14 @@ class Cursor {
   THRUD_SHARED void cut(Piece& item, Cost begin, Cost span) const {
     const Range all = item.tiles;
     const auto size = static_cast<uint32_t>(all.size());
-    const auto tile_at = [&](Cost cost) {
-      const Cost done = lesser(greater(cost, begin) - begin, span);
-      return all.begin + static_cast<int>(size / span * done + lesser(done, size % span));
-    };
-    item.tiles = {tile_at(at_), tile_at(end_)};
+    const auto done_at = [&](Cost cost) { return lesser(greater(cost, begin) - begin, span); };
+    Cost first = done_at(at_);
+    Cost last = done_at(end_);
+    if (size != span) {
+      first = size / span * first + lesser(first, size % span);
+      last = size / span * last + lesser(last, size % span);
+    }
+    item.tiles = {all.begin + static_cast<int>(first), all.begin + static_cast<int>(last)};
     item.first_worker = static_cast<int>(begin / dealt_.run);
     item.index = worker_ - item.first_worker;
     item.count = static_cast<int>((begin + span - 1) / dealt_.run) - item.first_worker + 1;

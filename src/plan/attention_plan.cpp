@@ -11,7 +11,7 @@ namespace {
 
 // What a batch-invariant request may spread over, for each multiprocessor. Heads narrower than
 // kWideHeadDim get twice that. Changing any of these changes such a request's bits.
-constexpr int kInvariantPiecesPerSm = 2;
+constexpr int kInvariantPiecesPerSm = 1;
 constexpr int kInvariantRowsPerSm = 64;
 constexpr int kWideHeadDim = 256;
 
@@ -30,20 +30,19 @@ platform::Crowd crowd_of(const Gpu& gpu, const AttentionShape& shape) {
   const int64_t pieces = int64_t{shape.requests} * shape.kv_heads * (shape.batch_invariant ? 8 : 1);
   if (pieces > int64_t{2} * gpu.sm_count) return kManyForEachSm;
   if (pieces > gpu.sm_count) return kTwoForEachSm;
-  return shape.requests > 1 ? kBatch : kOneRequest;
+  return shape.requests > 1 || shape.rare_masks ? kBatch : kOneRequest;
 }
 
 platform::Occupancy occupancy_of(const Gpu& gpu, const AttentionShape& shape, int rows) {
   const int widest = has_wide_kernels(gpu) ? INT_MAX : kWidestMmaSyncTile;
   // Tiles give the same bits only if they have the same back end.
   const int narrowest = shape.batch_invariant && gpu.wgmma ? kNarrowestWgmmaTile : 0;
-  const TileShape tile{instance_for(shape), rows, gpu.wgmma};
+  const TileShape tile{instance_for(shape), rows, gpu.rings};
   if (rows > widest || rows < narrowest || !tile.is_compiled()) return {0, 0};
-  return platform::occupancy(gpu.platform, tile, crowd_of(gpu, shape), shape.rare_masks);
+  return platform::occupancy(gpu.platform, tile, crowd_of(gpu, shape));
 }
 
-// With `or_chunks`, the answer may be kChunkRows, which means the long-chunk kernel.
-int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows, bool or_chunks = false) {
+int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows) {
   const platform::Tuning& tuning = gpu.platform.tuning;
   int best = 0;
   int64_t best_cost = INT64_MAX;
@@ -59,8 +58,18 @@ int cheapest_tile(const Gpu& gpu, const AttentionShape& shape, int rows, bool or
          gpu.platform.shared_per_block, " bytes a block) for ", format_info(shape.format).name,
          " at ", head_name(shape.head));
   }
-  const int64_t chunks_cost = int64_t{ceil_div(rows, kChunkRows)} * tuning.chunk_cost_rows;
-  return or_chunks && chunks_cost < best_cost ? kChunkRows : best;
+  return best;
+}
+
+// Whether requests of this many rows should take the long-chunk kernel with their contexts cut. It
+// is slow to start and to end, which only a batch hides when the contexts are short.
+bool prefers_cut_chunks(const Gpu& gpu, const AttentionShape& shape, int rows) {
+  const platform::Tuning& tuning = gpu.platform.tuning;
+  const int least =
+      format_info(shape.format).packed ? tuning.packed_chunk_rows : tuning.plain_chunk_rows;
+  const int64_t items = int64_t{shape.tokens} * shape.q_heads / rows;
+  return !shape.batch_invariant && rows >= least && rows <= kChunkRows &&
+         items * tuning.sms_per_cut_chunk >= gpu.sm_count;
 }
 
 // Enough for each lane to have all its loads in flight at once, and few enough to leave registers
@@ -91,6 +100,7 @@ TileLaunch launch_of_chunks(const Gpu& gpu, const AttentionShape& shape) {
   TileLaunch launch{};
   launch.schedule = schedule_of(gpu, shape, kChunkRows, 1);
   launch.merge_threads = 2 * kWarpgroupThreads;
+  launch.merge_blocks = 3;  // All that a multiprocessor holds.
   return launch;
 }
 
@@ -98,20 +108,17 @@ TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
   if (tile == kChunkRows) return launch_of_chunks(gpu, shape);
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
   const platform::Tuning& tuning = gpu.platform.tuning;
-  const TileShape tile_shape{instance_for(shape), tile, gpu.wgmma};
+  const TileShape tile_shape{instance_for(shape), tile, gpu.rings};
   return {.schedule = schedule_of(gpu, shape, tile, occupancy.warpgroups),
           .split = {},
-          .fills_teams = tile >= tuning.rows_to_fill_teams,
           .tiles_in_flight = occupancy.tiles_in_flight,
-          .long_piece = tuning.long_piece,
-          .early_tiles = tuning.early_tiles,
-          .prefetched_tiles = tuning.prefetched_tiles,
           .warpgroup_bytes = tile_shape.bytes(occupancy.tiles_in_flight),
           .shared_bytes = platform::shared_bytes(gpu.platform, tile_shape, occupancy),
           .reads_once = true,
           .clears_unowned_rows = false,
           .merge_finds_jobs = occupancy.warpgroups < tile_shape.most_warpgroups(),
-          .merge_threads = merge_threads(shape, tile_shape, occupancy.warpgroups)};
+          .merge_threads = merge_threads(shape, tile_shape, occupancy.warpgroups),
+          .merge_blocks = 1};
 }
 
 // The tokens of the longest request, and a guess at those of the others.
@@ -149,8 +156,9 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
   }
 
   // Beside a prompt, decode rows get a tile of their own size.
-  const int wide =
-      cheapest_tile(gpu, shape, guess.longest * group, may_chunk && !shape.batch_invariant);
+  const int wide = may_chunk && prefers_cut_chunks(gpu, shape, guess.longest * group)
+                       ? kChunkRows
+                       : cheapest_tile(gpu, shape, guess.longest * group);
   if ((guess.longest * group > wide || wide == kChunkRows) && guess.others < guess.longest) {
     const int rows = guess.others * group <= kWidestMmaSyncTile ? guess.others * group : group;
     const int narrow = cheapest_tile(gpu, shape, rows);

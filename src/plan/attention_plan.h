@@ -13,7 +13,8 @@ namespace thrud {
 struct Gpu {
   platform::Platform platform;
   int sm_count;
-  bool wgmma;  // Whether the code that runs has the Hopper back end.
+  bool wgmma;          // Whether the code that runs has the Hopper back end.
+  bool rings = wgmma;  // And whether has_rings().
 };
 
 struct Plan {

@@ -26,16 +26,14 @@ class EvenSplit {
  public:
   EvenSplit() = default;
 
-  // `schedule` must have costs that fit. With `fills_teams`, a short context is cut into fewer
-  // pieces, so that each has a tile for every member.
-  EvenSplit(const Schedule& schedule, const AttentionProblem& problem, bool fills_teams)
+  // `schedule` must have costs that fit.
+  EvenSplit(const Schedule& schedule, const AttentionProblem& problem)
       : kv_heads_(problem.cache.kv_heads),
         items_(greater(problem.requests * problem.cache.kv_heads, 1)),
         team_(team_size(problem, schedule, items_, true)),
         teams_(teams_in(schedule.workers, team_)),
         pieces_(greater(teams_ / items_, 1)),
         rounds_(ceil_div<int>(items_, teams_)),
-        least_(fills_teams ? team_ : 1),
         lead_(schedule.lead * team_) {}
 
   [[nodiscard]] THRUD_SHARED int team() const { return team_; }
@@ -89,26 +87,29 @@ class EvenSplit {
     }
     piece = whole_item(problem, work, head);
     piece.index = place.part;
-    piece.count = lesser<int>(teams_in(work.span_tiles + least_ - 1, least_), pieces_);
+
+    // A short context is cut into fewer pieces, so that each has a tile for every member.
+    piece.count = lesser<int>(teams_in(work.span_tiles + team_ - 1, team_), pieces_);
     piece.tiles = part_of(work.tiles, pieces_, work.tiles.size() / pieces_, place.part);
-    if (work.span_tiles < pieces_ * least_) {
-      const int begin = work.tiles.begin + place.part * least_;
-      piece.tiles = {begin, lesser(begin + least_, work.tiles.end)};
+    if (work.span_tiles < pieces_ * team_) {
+      const int begin = work.tiles.begin + place.part * team_;
+      piece.tiles = {begin, lesser(begin + team_, work.tiles.end)};
     }
     piece.partial_stride = lesser(schedule.row_tile, problem.q.tokens * problem.group);
     piece.first_partial = piece.later_partials = place.item * pieces_ * piece.partial_stride;
     return place.part < piece.count;
   }
 
-  // Takes a team's next piece, or is false if it has none left.
-  THRUD_SHARED bool next(const AttentionProblem& problem, const Schedule& schedule, Place& place,
-                         Piece& piece) const {
+  // Takes a team's next piece, or is false if it has none left. `work` saves reading one request.
+  THRUD_SHARED bool next(const AttentionProblem& problem, const Schedule& schedule,
+                         RequestWork work, Place& place, Piece& piece) const {
     THRUD_KEEP_LOOP
     while (!is_past_the_end(place)) {
       const Place own = place;
       place = after(own);
-      const RequestWork work =
-          plan_request(problem, schedule, load_request(problem, request_of(own.item)));
+      if (const int index = request_of(own.item); index != work.request.index) {
+        work = plan_request(problem, schedule, load_request(problem, index));
+      }
       if (work.row_tiles != 0) return find_piece(problem, schedule, work, own, piece);
     }
     return false;
@@ -130,7 +131,6 @@ class EvenSplit {
   int teams_;
   Divisor pieces_;  // Of each item, at most.
   int rounds_;
-  int least_;  // Tiles of any piece but the last.
   Cost lead_;  // A team reads that many times faster, and starts no sooner.
 };
 

@@ -10,17 +10,15 @@ constexpr int kKiB = 1024;
 
 constexpr Tuning kTuned{.bytes_in_flight = 48 * kKiB,
                         .overhead_rows = 24,
-                        .chunk_cost_rows = 112,
                         .bytes_for_two = 400,
                         .bytes_for_two_alone = 280,
                         .bytes_for_three = 210,
-                        .long_piece = 8,
-                        .early_tiles = 2,
-                        .prefetched_tiles = 1,
-                        .rows_to_fill_teams = 8,
                         .lead = 4,
                         .rows_per_lead = 24,
-                        .chunk_rows_per_sm = 90};
+                        .chunk_rows_per_sm = 90,
+                        .packed_chunk_rows = 97,
+                        .plain_chunk_rows = 65,
+                        .sms_per_cut_chunk = 5};
 
 // A board has so few multiprocessors that they limit it, so it takes all the warpgroups that fit.
 constexpr Tuning kBoard = [] {
@@ -49,13 +47,10 @@ constexpr std::array kPlatforms{
 };
 // clang-format on
 
-int wanted_warpgroups(const Tuning& tuning, const TileShape& tile, Crowd crowd, bool rare_masks) {
+int wanted_warpgroups(const Tuning& tuning, const TileShape& tile, Crowd crowd) {
   // More fill the gaps between pieces.
   if (crowd == Crowd::kManyForEachSm) return kMostWarpgroups;
-
-  // With ALiBi, anchors move in every tile.
-  const int rows = tile.rows + tuning.overhead_rows * (rare_masks ? 2 : 1);
-  const int bytes = kTileBlocks * tile.block().bytes() / rows;
+  const int bytes = kTileBlocks * tile.block().bytes() / (tile.rows + tuning.overhead_rows);
   const bool alone = crowd == Crowd::kOneRequest;
   if (bytes >= (alone ? tuning.bytes_for_two_alone : tuning.bytes_for_two)) return 2;
 
@@ -80,12 +75,12 @@ Platform for_device(int capability, int shared_per_block, int shared_per_sm) {
   return {"unlisted", capability, shared_per_block, shared_per_sm, kMmaSync, kTuned};
 }
 
-Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd, bool rare_masks) {
+Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd) {
   const Tuning& tuning = platform.tuning;
   const int tile_bytes = kTileBlocks * tile.block().bytes();
   const int fitting = platform.shared_per_block / tile.bytes(1);
-  const int warpgroups = std::min(
-      {wanted_warpgroups(tuning, tile, crowd, rare_masks), tile.most_warpgroups(), fitting});
+  const int warpgroups =
+      std::min({wanted_warpgroups(tuning, tile, crowd), tile.most_warpgroups(), fitting});
   if (warpgroups == 0) return {0, 0};
 
   // A ring asks for a tile halfway through another, so one alone would often be late.

@@ -16,7 +16,6 @@ struct Tuning {
 
   // A tile takes as long to work through as if it had this many more rows: unpacking and barriers.
   int overhead_rows;
-  int chunk_cost_rows;  // The long-chunk kernel's time for its 128, in the same measure.
 
   // So many warpgroups keep up with memory if a tile has this many bytes for each of all those
   // rows. Others get as many as fit. One request makes do with two sooner, since it is often short.
@@ -24,19 +23,18 @@ struct Tuning {
   int bytes_for_two_alone;
   int bytes_for_three;
 
-  // See TileLaunch.
-  int long_piece;
-  int early_tiles;
-  int prefetched_tiles;
-
-  int rows_to_fill_teams;  // Of a tile. See EvenSplit.
-
   int lead;           // Of the narrowest tile: see core/schedule.h.
   int rows_per_lead;  // Each this many rows of a tile add one to it.
 
   // A request's context is not split if its rows alone fill most of the GPU: this many for each
   // multiprocessor.
   int chunk_rows_per_sm;
+
+  // Requests of 128 rows or fewer take the long-chunk kernel from this many, if there is an item
+  // for each sms_per_cut_chunk multiprocessors.
+  int packed_chunk_rows;
+  int plain_chunk_rows;
+  int sms_per_cut_chunk;
 };
 
 // The matrix instruction of a GPU's widest kernels.
@@ -79,8 +77,7 @@ struct Occupancy {
 // How many pieces a call has at least.
 enum class Crowd : int32_t { kOneRequest, kBatch, kTwoForEachSm, kManyForEachSm };
 
-Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd,
-                    bool rare_masks = false);
+Occupancy occupancy(const Platform& platform, const TileShape& tile, Crowd crowd);
 
 // What the block needs, and at least Platform::excluding_bytes().
 int shared_bytes(const Platform& platform, const TileShape& tile, const Occupancy& occupancy);

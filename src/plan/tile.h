@@ -19,10 +19,16 @@ inline constexpr int kWidestMmaSyncTile = 48;
 
 inline constexpr int kQueryPadding = 16;  // Bytes after each 8 channels of all the rows.
 
+// Whether the code for an architecture reads packed tiles through a ring: see TileShape. It does
+// not if any GPU that runs it has only 99 KB for a block.
+THRUD_SHARED constexpr bool has_rings(int capability) {
+  return capability == 87 || (capability >= 90 && capability < 120);
+}
+
 struct TileShape {
   Instance instance;
   int rows;
-  bool wgmma = false;  // Whether the code is for Hopper.
+  bool rings = false;  // See has_rings().
 
   [[nodiscard]] THRUD_SHARED constexpr bool is_compiled() const {
     return !instance.general() || rows == 8 || rows == 16 || rows == 32;
@@ -32,11 +38,10 @@ struct TileShape {
     return block_layout(instance.format, instance.head);
   }
 
-  // Hopper copies packed tiles whole, into a ring that needs one barrier for each. That takes more
-  // memory than other formats leave, or than many GPUs have, and there keys and values take turns
-  // in stages.
+  // A ring takes tiles whole, and needs one barrier for each. That takes more memory than plain
+  // formats leave, and without it keys and values take turns in stages.
   [[nodiscard]] THRUD_SHARED constexpr bool has_ring() const {
-    return wgmma && format_info(instance.format).packed;
+    return rings && format_info(instance.format).packed;
   }
 
   // The ring holds the values of one more tile than are in flight. Small blocks keep their keys
@@ -87,7 +92,8 @@ struct TileShape {
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
     const int outputs = rows * instance.output_dim() / kWarpgroupThreads;
-    const bool few = outputs + rows <= (format_info(instance.format).sixteen_bit() ? 40 : 64);
+    const int room = format_info(instance.format).sixteen_bit() ? 40 : instance.general() ? 56 : 64;
+    const bool few = outputs + rows <= room;
     if (few && instance.head.key_dim < kMaxHeadDim) return kMostWarpgroups;
     return outputs <= 48 ? 3 : 2;
   }
@@ -121,13 +127,8 @@ THRUD_SHARED MergeJob merge_share(const Piece& first, int output_dim, int team, 
 
 struct TileLaunch {
   Schedule schedule;
-  EvenSplit split;   // Made at the launch, like the schedule's unit of cost.
-  bool fills_teams;  // For that split.
+  EvenSplit split;  // Made at the launch, like the schedule's unit of cost.
   int32_t tiles_in_flight;
-  int32_t
-      long_piece;  // The tiles of a warpgroup from which it prefetches early_tiles, and not one.
-  int32_t early_tiles;       // Started towards L2 before the previous kernel has ended.
-  int32_t prefetched_tiles;  // Started towards L2 once q has come, to keep memory busy meanwhile.
   int32_t warpgroup_bytes;
   int32_t shared_bytes;      // Of a block, which has schedule.largest_team warpgroups.
   bool reads_once;           // No other row tile is expected to want the same keys and values.
@@ -136,6 +137,7 @@ struct TileLaunch {
   // The merge kernel fits beside this one, so it can work out an even split while it waits.
   bool merge_finds_jobs;
   int32_t merge_threads;
+  int32_t merge_blocks;  // For each job.
 
   // If so, it is of the long-chunk kernel, and only schedule.min_rows counts.
   [[nodiscard]] THRUD_SHARED bool has_block_for_each_item() const { return schedule.workers == 0; }

@@ -38,7 +38,7 @@ TEST_P(Sanitize, ChunkBesideDecodes) {
 // Runs begin and end inside items, on odd tiles too, and take several pieces each.
 TEST_P(Sanitize, ChunksWithACutContext) {
   for (const int head_dim : {64, 128, 256}) {
-    Case call = with_requests({{1100, 18}, {0, 17}, {130, 30}, {700, 17, false}, {20, 20}});
+    Case call = with_requests({{1100, 25}, {0, 26}, {130, 30}, {700, 25, false}, {20, 27}});
     call.cache.head_dim = head_dim;
     call.q_heads = 4;
     call.rows_after = 1;

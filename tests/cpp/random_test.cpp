@@ -27,6 +27,19 @@ TEST_P(RandomCalls, Chunks) { check_draws(GetParam(), Step::kChunk, 20); }
 TEST_P(RandomCalls, MixedSteps) { check_draws(GetParam(), Step::kMixed, 20); }
 TEST_P(RandomCalls, Crowds) { check_draws(GetParam(), Step::kCrowd, 5); }
 
+// The hint sends them all to Hopper's long-chunk kernel, whatever rows they really have.
+TEST_P(RandomCalls, CutChunks) {
+  for (int draw = 0; draw < draws(device().is_gpu() ? 60 : 2); ++draw) {
+    Random random(hash(format(), draw));
+    const Step step = random.pick({Step::kChunk, Step::kMixed, Step::kMixed, Step::kCrowd});
+    Case call = draw_case(random, device(), format(), step, Variety::kLean);
+    call.max_q_len = 128 / (call.q_heads / call.cache.kv_heads);
+    call.batch_invariant = false;
+    EXPECT_TRUE(matches_reference(device().with_workers(random.pick({2, 5, 20})), call))
+        << "draw " << draw;
+  }
+}
+
 void check_general(const Target& target, Step step, int count) {
   check_draws(target, step, count, Variety::kGeneral);
 }

@@ -104,16 +104,17 @@ def test_slower_tensor_cores_add_their_time():
     assert scaling.Sample(sm_clocks=1000, flops=0).seconds_on(board) == 1000
 
 
-def test_each_board_has_a_platform_of_its_generation():
+def test_each_board_has_a_platform_no_older_than_its_code():
     for board in scaling.BOARDS:
-        assert (gpu_platforms()[board.platform] >= 90) == (board.code == "sm_90")
+        assert gpu_platforms()[board.platform] >= int(board.code.removeprefix("sm_"))
 
 
 def test_a_board_is_estimated_only_from_its_own_code():
     def names(kernel):
         return [board.name for board in scaling.boards_that_run(f"cuda {kernel}, fp6 d256")]
 
-    assert names("sm_80 mma.sync") == ["orin", "a100", "rtx4090"]
-    assert names("sm_90 mma.sync") == ["thor", "spark", "rtx5090", "b200"]
+    assert names("sm_80 mma.sync") == ["spark", "a100", "rtx4090", "rtx5090"]
+    assert names("sm_87 mma.sync") == ["orin"]
+    assert names("sm_90 mma.sync") == ["thor", "b200"]
     with pytest.raises(ValueError, match="90@90 for Thor"):
         names("sm_90 wgmma")

@@ -49,7 +49,7 @@ THRUD_DEVICE bool find_even_job(const AttentionProblem& problem, const TileLaunc
 }
 
 template <int kDim>
-__global__ void __launch_bounds__(kMostMergeThreads, 3)
+__global__ void __launch_bounds__(kMostMergeThreads, ptx::kHasWgmma ? 3 : 2)
     merge_pieces(const __grid_constant__ AttentionProblem problem,
                  const __grid_constant__ TileLaunch launch,
                  const __grid_constant__ Partials partials) {
@@ -59,7 +59,12 @@ __global__ void __launch_bounds__(kMostMergeThreads, 3)
                        __syncthreads_or(ptx::warp_index() == 0 &&
                                         find_even_job(problem, launch, kDim, even_job)) != 0;
   if (!is_even) ptx::wait_for_predecessor();
-  const MergeJob job = is_even ? even_job : partials.merge_jobs[blockIdx.x];
+  MergeJob job = is_even ? even_job : partials.merge_jobs[blockIdx.x];
+  if (gridDim.y > 1) {
+    const int parts = static_cast<int>(gridDim.y);
+    job.units = part_of(job.units, parts, greater(job.units.size(), 0) / parts,
+                        static_cast<int>(blockIdx.y));
+  }
   run_merge<kDim>(problem, job, partials);
 }
 
@@ -98,7 +103,8 @@ void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const
     launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), threads}, problem, schedule,
                                          partials);
   } else {
-    launch<merge_pieces<kDim>>(queue, {dim3(schedule.workers), threads}, problem, tile, partials);
+    launch<merge_pieces<kDim>>(queue, {dim3(schedule.workers, tile.merge_blocks), threads}, problem,
+                               tile, partials);
   }
 }
 
@@ -124,7 +130,7 @@ void attend_chunks(const AttentionProblem& problem, int min_rows, const Queue& q
 void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* workspace,
                   const Queue& queue) {
   tile.schedule = with_costs_that_fit(tile.schedule, problem);
-  tile.split = EvenSplit(tile.schedule, problem, tile.fills_teams);
+  tile.split = EvenSplit(tile.schedule, problem);
   tile.merge_finds_jobs &= tile.split.cuts_items();
   const Partials partials = divide_workspace(problem, tile.schedule, workspace);
   const Instance instance = instance_for(problem.shape());

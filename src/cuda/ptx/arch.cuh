@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #define THRUD_DEVICE __device__ __forceinline__
-#define THRUD_OUTLINED __device__ __noinline__
 
 namespace thrud::cuda::ptx {
 

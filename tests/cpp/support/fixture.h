@@ -38,7 +38,7 @@ struct Route {
   int tokens;
   int workers;
 };
-inline constexpr Route kRoutes[] = {{1, 1}, {6, 1}, {12, 3}, {20, 1}};
+inline constexpr Route kRoutes[] = {{1, 1}, {6, 1}, {13, 3}, {20, 1}};
 
 // Skips the test if this machine lacks the device.
 class TargetTest : public testing::TestWithParam<Target> {

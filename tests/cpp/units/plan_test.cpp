@@ -55,7 +55,7 @@ TEST(Platform, TilesFitInSharedMemory) {
   for (const platform::Platform& platform : platform::known()) {
     for (const Instance& instance : every_instance()) {
       for (const int rows : kRowTiles) {
-        // Hopper's code can be given any GPU's tiles.
+        // Code with rings can be given any GPU's tiles.
         check_fit(platform, {instance, rows, true}, platform::Crowd::kOneRequest);
         check_fit(platform, {instance, rows, false}, platform::Crowd::kManyForEachSm);
       }
@@ -143,18 +143,19 @@ TEST(Plan, GivesEachRequestToOneLaunchWithinTheWorkspace) {
   }
 }
 
-TEST(Plan, HopperUnpacksOnceForOver64Rows) {
-  const auto row_tile = [](const char* name, int rows, bool invariant, bool has_tree) {
-    const AttentionShape shape{Format::kFp6, 8, 8, kHead128, 2, 2 * rows, invariant};
-    const Plan plan = plan_attention(gpu_of(*platform::find(name), 132), shape, true, 0, has_tree);
-    return plan.tiles[0].schedule.row_tile;
+TEST(Plan, HopperUnpacksOnceForABatchOfManyRows) {
+  const auto cuts_chunks = [](const char* name, const AttentionShape& shape, bool tree = false) {
+    const Plan plan = plan_attention(gpu_of(*platform::find(name), 132), shape, true, 0, tree);
+    return plan.tiles[0].schedule.row_tile == kChunkRows;
   };
   for (int rows = 1; rows <= kChunkRows; ++rows) {
-    EXPECT_GE(row_tile("hopper", rows, false, false), rows);
-    EXPECT_EQ(row_tile("hopper", rows, false, false) == kChunkRows, rows > 64);
-    EXPECT_LT(row_tile("hopper", rows, true, false), kChunkRows);
-    EXPECT_LT(row_tile("hopper", rows, false, true), kChunkRows);
-    EXPECT_LT(row_tile("thor", rows, false, false), kChunkRows);
+    const AttentionShape packed{Format::kFp6, 8, 8, kHead128, 4, 4 * rows, false};
+    EXPECT_EQ(cuts_chunks("hopper", packed), rows > 96);
+    EXPECT_EQ(cuts_chunks("hopper", {Format::kFp8, 8, 8, kHead128, 4, 4 * rows, false}), rows > 64);
+    EXPECT_FALSE(cuts_chunks("hopper", {Format::kFp6, 8, 8, kHead128, 1, rows, false}));
+    EXPECT_FALSE(cuts_chunks("hopper", {Format::kFp6, 8, 8, kHead128, 4, 4 * rows, true}));
+    EXPECT_FALSE(cuts_chunks("hopper", packed, true));
+    EXPECT_FALSE(cuts_chunks("thor", packed));
   }
 }
 

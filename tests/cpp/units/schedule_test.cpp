@@ -84,7 +84,7 @@ Items deal_all(const Batch& batch) {
 // The same by an even split, or nothing if that does not suit the batch.
 std::optional<Items> split_evenly(const Batch& batch) {
   const AttentionProblem& problem = batch.problem;
-  const EvenSplit split(batch.schedule, problem, problem.requests % 2 == 0);
+  const EvenSplit split(batch.schedule, problem);
   Census census{};
   for (int request = 0; request < problem.requests; ++request) {
     const RequestWork work = plan_request(problem, batch.schedule, load_request(problem, request));
@@ -94,7 +94,8 @@ std::optional<Items> split_evenly(const Batch& batch) {
   Items items;
   for (int team = 0; team < batch.schedule.workers / split.team(); ++team) {
     EvenSplit::Place place = split.place_of(team);
-    for (Piece piece{}; split.next(problem, batch.schedule, place, piece);) {
+    const RequestWork first = plan_request(problem, batch.schedule, load_request(problem, 0));
+    for (Piece piece{}; split.next(problem, batch.schedule, first, place, piece);) {
       items[{piece.request.index, piece.head, piece.first_row}].push_back(piece);
     }
   }

@@ -149,8 +149,8 @@ class ChunkReader {
         Pages::kPacked
             ? 1
             : shared_factor<Pages>(problem_, key_scale<Traits<kFormat, kDim>>(problem_, own));
-    rows.convert([&](int row, float factor) { kept(row) = {{factor * shared, 0}, Anchor::none()}; },
-                 [] {});
+    rows.convert(
+        [&](int row, float factor) { kept(row) = {{factor * shared, 0}, Anchor::none()}; });
     if constexpr (Pages::kPacked) {
       rows.find_offsets([&](int row, float offset) { kept(row).map.offset = offset; });
     }

@@ -348,6 +348,7 @@ struct PackedCodec : NaturalOrder {
   static constexpr float kUnit = 16384;
   static constexpr bool kSixteenBit = false;
   static constexpr bool kPacked = true;
+  static constexpr bool kGeneral = T::kGeneral;
   static constexpr BlockLayout kBlock = block_layout(T::kFormat, T::kInstance.head);
   using Keys = PackedDecoder<packed::CodeOf<T::kFormat, Part::kKey>, T::kKeyDim>;
   using Values = PackedDecoder<packed::CodeOf<T::kFormat, Part::kValue>, T::kValueDim>;
@@ -382,6 +383,7 @@ struct PackedCodec : NaturalOrder {
 template <class T, class Rows>
 struct PlainCodec : Rows {
   static_assert(T::kKeyDim == T::kValueDim, "plain keys and values share one layout");
+  static constexpr bool kGeneral = T::kGeneral;
 
   template <Part kPart>
   THRUD_DEVICE static void copy(SharedAddress to, const uint8_t* block, const Cache& cache,

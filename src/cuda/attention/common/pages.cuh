@@ -31,8 +31,11 @@ struct alignas(16) BadPages {
 template <class Codec, int kTiles = 1>
 class PageWalk {
  public:
-  // A packed block is contiguous, so on Hopper one instruction copies it.
-  static constexpr bool kBulk = Codec::kPacked && ptx::kHasBulkCopy;
+  // Under ALiBi the last tiles weigh the most. Met first, they set the anchors once and for all.
+  static constexpr bool kBackwards = Codec::kGeneral;
+
+  // A packed block is contiguous, so one instruction can copy it. Stages are no faster for that.
+  static constexpr bool kBulk = Codec::kPacked && ptx::kHasBulkCopy && has_rings(ptx::kCapability);
   static constexpr int kArrivals = kBulk ? kTiles : ptx::kWarpSize;
 
   // The last three arguments are in shared memory.
@@ -72,26 +75,16 @@ class PageWalk {
     if (wanted && !copies) atomicOr(bad_.met + Warpgroup::warp(), 1);
   }
 
-  // Starts the first tile towards L2, or where that is cheap the first `count`.
-  THRUD_DEVICE void prefetch(int count) const {
+  // Starts the first tile towards L2.
+  THRUD_DEVICE void prefetch() const {
+    const uint8_t* keys = from_lane(keys_, 0);
     if constexpr (kBulk) {
-      prefetch_next(count);
+      ptx::prefetch_bulk(keys, Codec::kBlock.bytes());
     } else if constexpr (!Codec::kPacked) {
-      const uint8_t* keys = from_lane(keys_, 0);
       const uint8_t* values = from_lane(values_, 0);
       if (keys == nullptr) return;
       Codec::prefetch(keys, problem_.cache, Part::kKey);
       Codec::prefetch(values, problem_.cache, Part::kValue);
-    }
-  }
-
-  // The same for the `count` tiles after those that are being copied. Only where it is cheap.
-  THRUD_DEVICE void prefetch_next(int count) const {
-    if constexpr (kBulk) {
-#pragma unroll 1
-      for (int tile = 0; tile < count; ++tile) {
-        ptx::prefetch_bulk(from_lane(keys_, copied_ + tile), Codec::kBlock.bytes());
-      }
     }
   }
 
@@ -108,14 +101,22 @@ class PageWalk {
   }
 
   // The same for the keys and values of one packed tile, with one arrival for both. If kAdjacent,
-  // the values' place follows the keys' as it does in the cache. It needs bulk copies.
+  // the values' place follows the keys' as it does in the cache.
   template <bool kAdjacent>
   THRUD_DEVICE void copy_both(SharedAddress keys, SharedAddress values, ptx::PhaseBarrier& landed,
                               uint64_t policy) {
-    constexpr BlockLayout kBlock = Codec::kBlock;
-    constexpr int kFirst = kAdjacent ? kBlock.bytes() : kBlock.values_at();
-    landed.copy_bulk<kFirst, kBlock.bytes() - kFirst>(keys, values, from_lane(keys_, copied_++),
-                                                      policy);
+    const uint8_t* from = from_lane(keys_, copied_++);
+    if constexpr (kBulk) {
+      constexpr BlockLayout kBlock = Codec::kBlock;
+      constexpr int kFirst = kAdjacent ? kBlock.bytes() : kBlock.values_at();
+      landed.copy_bulk<kFirst, kBlock.bytes() - kFirst>(keys, values, from, policy);
+    } else {
+      if (from != nullptr) {
+        Codec::template copy<Part::kKey>(keys, from, problem_.cache, policy);
+        Codec::template copy<Part::kValue>(values, from, problem_.cache, policy);
+      }
+      landed.arrive_after_copies();
+    }
   }
 
   // Must follow each tile's copies but a piece's first 31.
@@ -143,12 +144,14 @@ class PageWalk {
 
   // Of the block that this lane looks up.
   [[nodiscard]] THRUD_DEVICE int position() const {
-    const int tile = piece_.tiles.begin + copied_ + ptx::lane_index();
+    const int turn = copied_ + ptx::lane_index();
+    const int tile = kBackwards ? piece_.tiles.end - 1 - turn : piece_.tiles.begin + turn;
     return tile * kTileTokens + Warpgroup::warp() * kBlockTokens;
   }
 
   [[nodiscard]] THRUD_DEVICE PageEntry look_up() const {
     if (position() >= lesser(piece_.tiles.end * kTileTokens, piece_.request.length)) return {};
+    if (kBackwards && position() < piece_.tiles.begin * kTileTokens) return {};
     const Divisor& page_blocks = problem_.cache.page_blocks;
     const auto block = static_cast<int>(static_cast<uint32_t>(position()) / kBlockTokens);
     const int column = block / page_blocks;

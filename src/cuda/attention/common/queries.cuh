@@ -92,9 +92,9 @@ class Queries {
     key_scale_ = key_scale<T>(problem_, piece_);
   }
 
-  // Calls landed() once they have come, and then keep(row, factor) for each row.
-  template <class Keep, class Landed>
-  THRUD_DEVICE void convert(const Keep& keep, const Landed& landed) {
+  // Waits for them, and calls keep(row, factor) for each row.
+  template <class Keep>
+  THRUD_DEVICE void convert(const Keep& keep) {
     const Rotation<kDim> rotation;
     if constexpr (Codec::kPacked) {
 #pragma unroll
@@ -104,7 +104,6 @@ class Queries {
     const float key_rest = unshared_part(key_scale_);
     const float scale_rest = unshared_part(problem_.scale);
     ptx::wait_for_marked_copies();
-    landed();
     int first = first_row_;
 #pragma unroll 1
     for (; ptx::uniform(first < piece_.rows); first += kAtOnce * step_) {
@@ -129,10 +128,12 @@ class Queries {
     }
   }
 
-  // Calls keep(row, offset) for each row, from the lane that kept its factor, unless all are 0.
+  // Calls keep(row, offset) for each row, from the lane that kept its factor, unless all are 0 or
+  // nothing depends on them.
   template <class Keep>
   THRUD_DEVICE void find_offsets(const Keep& keep) const {
     static_assert(Codec::kPacked);
+    if (problem_.lse == nullptr && problem_.sinks == nullptr && problem_.softcap == 0) return;
     if (problem_.cache.key_offset == nullptr) return;
 #pragma unroll 1
     for (int row = first_row_; ptx::uniform(row < piece_.rows); row += step_) {

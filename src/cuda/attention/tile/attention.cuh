@@ -51,10 +51,8 @@ class TileAttention {
     return entry;
   }
 
-  // q will queue behind these tiles. Only a long piece can make up for that.
   THRUD_DEVICE void prefetch() {
-    const bool is_long = ptx::uniform(piece_.tiles.size() >= launch_.long_piece);
-    stream_.pages().prefetch(is_long ? launch_.early_tiles : 1);
+    stream_.pages().prefetch();
     rows_.prefetch();
   }
 
@@ -109,12 +107,9 @@ class TileAttention {
 
   THRUD_DEVICE void convert_rows() {
     ScoreMap* maps = leader().rows.maps;
-    rows_.convert([&](int row, float factor) { maps[row] = {factor, 0}; },
-                  [&] { stream_.pages().prefetch_next(launch_.prefetched_tiles); });
+    rows_.convert([&](int row, float factor) { maps[row] = {factor, 0}; });
     if constexpr (Pages::kPacked) {
-      if (problem_.lse != nullptr || problem_.sinks != nullptr || problem_.softcap != 0) {
-        rows_.find_offsets([&](int row, float offset) { maps[row].offset = offset; });
-      }
+      rows_.find_offsets([&](int row, float offset) { maps[row].offset = offset; });
     }
     Mma::publish_operand();
   }
@@ -124,8 +119,9 @@ class TileAttention {
     const SharedAddress q = ptx::uniform(leader().queries());
     const float factor = shared_factor<Pages>(problem_, memory_.scales().x);
     const Range usual = usual_tiles();
-    const int end = ptx::uniform(piece_.tiles.end);
-    int tile = ptx::uniform(piece_.tiles.begin);
+    constexpr int kStep = Stream::Walk::kBackwards ? -1 : 1;
+    const int end = ptx::uniform(kStep > 0 ? piece_.tiles.end : piece_.tiles.begin - 1);
+    int tile = ptx::uniform(kStep > 0 ? piece_.tiles.begin : piece_.tiles.end - 1);
 
 #pragma unroll 1
     do {
@@ -139,12 +135,13 @@ class TileAttention {
       if (__builtin_expect(static_cast<int>(tile < usual.begin || tile >= usual.end), 0) != 0) {
         adjust(scores, tile, usual.end >= 0, values);
       }
-      softmax.template update<Mma>(scores, output, weights_of(tile), has_alibi());
+      softmax.template update<Mma>(scores, output, weights_of(tile));
       stream_.pass_barrier();
 
       Products::multiply_values(output, values, weights_of(tile));
       stream_.release_values();
-    } while (++tile < end);
+      tile += kStep;
+    } while (tile != end);
     softmax.share_sums();
   }
 

@@ -62,7 +62,7 @@ THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& 
   auto stream = Attention::make_stream(problem, launch, memory);
 
   for (bool first = true;; early = false) {
-    first ? work.start(problem, launch, inputs) : work.advance(problem, launch);
+    work.advance(problem, launch, first, inputs);
     const bool has_piece = ptx::uniform(work.has_piece());
     Attention attention(problem, launch, stream, memory);
     const bool changed = begin_piece(problem, attention, has_piece, early, inputs);

@@ -11,7 +11,7 @@ namespace thrud::cuda {
 // The tables, which come first.
 template <class T, int kRows>
 struct TileMemory {
-  static constexpr TileShape kShape{T::kInstance, kRows, ptx::kHasWgmma};
+  static constexpr TileShape kShape{T::kInstance, kRows, has_rings(ptx::kCapability)};
   using Stream = TileStream<Codec<T>, kShape>;
 
   Work work;

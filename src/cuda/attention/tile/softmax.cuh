@@ -58,13 +58,12 @@ class Softmax {
   THRUD_DEVICE explicit Softmax(RowTable<kRows>& table) : table_(table) {}
 
   // Writes the tile's weights as the MMA's shared operand, rescaling `output` first if an anchor
-  // must move. It ends with a barrier. The flag only saves a try that would fail.
+  // must move. It ends with a barrier.
   template <class Mma, int kSlices>
-  THRUD_DEVICE void update(Scores& scores, Accumulator (&output)[kSlices], SharedAddress weights,
-                           bool expects_move) {
+  THRUD_DEVICE void update(Scores& scores, Accumulator (&output)[kSlices], SharedAddress weights) {
     float terms[kColumns];
 #pragma unroll 1
-    for (bool moves = expects_move || state_ != State::kUsual;; moves = true) {
+    for (bool moves = state_ != State::kUsual;; moves = true) {
       if (__builtin_expect(static_cast<int>(moves), 0) != 0) move_anchors(scores, output);
       const bool heavy = weigh(scores, weights, terms);
       Mma::publish_operand();

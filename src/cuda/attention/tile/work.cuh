@@ -20,17 +20,19 @@ class Work {
     return own.size() > 0 ? read_request(problem, own.begin) : RequestInputs{};
   }
 
-  // Takes the team's first piece. `inputs` are those of read_own().
-  THRUD_DEVICE void start(const AttentionProblem& problem, const TileLaunch& launch,
-                          const RequestInputs& inputs) {
-    if (problem.requests > ptx::kWarpSize || ptx::uniform(rank() < ptx::kWarpSize)) {
-      plan(problem, launch, inputs);
+  // Takes the team's next piece. For its first, `inputs` are those of read_own().
+  THRUD_DEVICE void advance(const AttentionProblem& problem, const TileLaunch& launch,
+                            bool is_first, const RequestInputs& inputs) {
+    Search search = Search::kNone;
+    RequestWork known{.request = {.index = -1}};
+    if (!is_first && rank() == 0) search = is_even_ ? Search::kEven : Search::kRun;
+    if (is_first && (problem.requests > ptx::kWarpSize || ptx::uniform(rank() < ptx::kWarpSize))) {
+      const Range own = own_requests(problem);
+      known = plan_request(problem, launch.schedule, request_from(problem, own.begin, inputs));
+      if (own.size() <= 0) known.row_tiles = 0;
+      search = plan(problem, launch, known);
     }
-    Warpgroup::sync();
-  }
-
-  THRUD_DEVICE void advance(const AttentionProblem& problem, const TileLaunch& launch) {
-    if (rank() == 0) take_next(problem, launch, is_even_);
+    if (search != Search::kNone) take_next(problem, launch, search == Search::kEven, known);
     Warpgroup::sync();
   }
 
@@ -54,16 +56,18 @@ class Work {
   [[nodiscard]] THRUD_DEVICE const Piece& piece() const { return piece_; }
 
  private:
+  enum class Search : int { kNone, kEven, kRun };
+
   struct alignas(4) State {
     bool has_piece;
     bool has_same_rows;  // As the piece before.
     bool may_have_more;
   };
 
-  // The thread in whose requests the team's work begins takes its first piece. Only the quickest
-  // way to that is inline, which keeps each kernel short to fetch and to compile.
-  THRUD_DEVICE void plan(const AttentionProblem& problem, const TileLaunch& launch,
-                         const RequestInputs& inputs) {
+  // Tells the thread in whose requests the team's work begins how to search for its first piece.
+  // `work` is the first of the thread's requests.
+  THRUD_DEVICE Search plan(const AttentionProblem& problem, const TileLaunch& launch,
+                           const RequestWork& work) {
     const Schedule& schedule = launch.schedule;
     const EvenSplit& split = launch.split;
     const Range own = own_requests(problem);
@@ -72,34 +76,32 @@ class Work {
     const int request = split.request_of(place.item);
     if (rank() == 0) state_ = {};
 
-    RequestWork work = plan_request(problem, schedule, request_from(problem, own.begin, inputs));
-    if (own.size() <= 0) work.row_tiles = 0;
     Census census = split.census_of(problem, schedule, work);
-    if (problem.requests > kWarpgroupThreads) census.add(census_of_others(problem, launch));
+    Load others{};
+#pragma unroll 1
+    for (int index = own.begin + 1; index < own.end; ++index) {
+      const RequestWork other = plan_request(problem, schedule, load_request(problem, index));
+      census.add(split.census_of(problem, schedule, other));
+      others.add(load_of(problem, schedule, other));
+    }
     const bool suits = ptx::uniform(split.suits(problem, sum_of(census, problem.requests)));
     if (rank() == 0) is_even_ = suits;
-    if (!suits) return start_run(problem, launch, work);
+    if (!suits) return start_run(problem, schedule, work, others) ? Search::kRun : Search::kNone;
 
-    if (request < own.begin || request >= own.end) return;
+    if (request < own.begin || request >= own.end) return Search::kNone;
     team_ = team;
-    if (request != own.begin || work.row_tiles == 0) {
-      place_ = place;
-      return take_next(problem, launch, true);
-    }
-    Piece piece{};
-    const bool found = split.find_piece(problem, schedule, work, place, piece);
-    place_ = split.after(place);
-    keep(piece, team, {found, false, !split.is_past_the_end(split.after(place))});
+    place_ = place;
+    return Search::kEven;
   }
 
-  THRUD_OUTLINED void take_next(const AttentionProblem& problem, const TileLaunch& launch,
-                                bool is_even) {
+  THRUD_DEVICE void take_next(const AttentionProblem& problem, const TileLaunch& launch,
+                              bool is_even, const RequestWork& known) {
     Piece piece{};
     bool found = false;
     bool may_have_more = false;
     if (is_even) {
       EvenSplit::Place place = place_;
-      found = launch.split.next(problem, launch.schedule, place, piece);
+      found = launch.split.next(problem, launch.schedule, known, place, piece);
       may_have_more = !launch.split.is_past_the_end(place);
       place_ = place;
     } else {
@@ -110,34 +112,11 @@ class Work {
     }
     const bool same_rows = has_piece() & (piece.request.index == piece_.request.index) &
                            (piece.head == piece_.head) & (piece.first_row == piece_.first_row);
-    keep(piece, team_, {found, same_rows, may_have_more});
-  }
-
-  THRUD_DEVICE void keep(Piece piece, Team team, State state) {
-    state_ = state;
+    state_ = {found, same_rows, may_have_more};
+    const Team team = team_;
     busy_members_ = clamped(piece.tiles.size(), 1, team.size);
     piece.tiles = member_tiles(piece.tiles, team.size, team.member);
     piece_ = piece;
-  }
-
-  // Calls use(work) for each of the thread's requests but the first.
-  template <class Use>
-  THRUD_DEVICE static void for_others(const AttentionProblem& problem, const Schedule& schedule,
-                                      const Use& use) {
-    const Range own = own_requests(problem);
-#pragma unroll 1
-    for (int index = own.begin + 1; index < own.end; ++index) {
-      use(plan_request(problem, schedule, load_request(problem, index)));
-    }
-  }
-
-  THRUD_OUTLINED static Census census_of_others(const AttentionProblem& problem,
-                                                const TileLaunch& launch) {
-    Census census{};
-    for_others(problem, launch.schedule, [&](const RequestWork& other) {
-      census.add(launch.split.census_of(problem, launch.schedule, other));
-    });
-    return census;
   }
 
   THRUD_DEVICE static Range own_requests(const AttentionProblem& problem) {
@@ -156,24 +135,22 @@ class Work {
     return total;
   }
 
-  // `work` is the first of the thread's requests.
-  THRUD_OUTLINED void start_run(const AttentionProblem& problem, const TileLaunch& launch,
-                                RequestWork work) {
-    const Schedule& schedule = launch.schedule;
+  // True if the team's run begins in the thread's requests, which are `work` and the `others`.
+  THRUD_DEVICE bool start_run(const AttentionProblem& problem, const Schedule& schedule,
+                              const RequestWork& work, const Load& others) {
     Load own = load_of(problem, schedule, work);
-    for_others(problem, schedule,
-               [&](const RequestWork& other) { own.add(load_of(problem, schedule, other)); });
+    own.add(others);
     Load through = own;
     const Load total = scan(through, problem.requests);
-    if (own.items == 0) return;
+    if (own.items == 0) return false;
     const Deal dealt = deal(problem, schedule, total);
     const Team team = Team::of(dealt.team);
     const Cost cost = own.cost(dealt.lead);
     const Cost begin = through.cost(dealt.lead) - cost;
-    if (team.number() * dealt.run - begin >= cost) return;
+    if (team.number() * dealt.run - begin >= cost) return false;
     team_ = team;
     cursor_ = {dealt, {work, begin}, team.number()};
-    take_next(problem, launch, false);
+    return true;
   }
 
   // Adds to `sum` those of all earlier threads, and returns the total. Threads past the requests
