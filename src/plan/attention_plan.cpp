@@ -107,7 +107,6 @@ TileLaunch launch_of_chunks(const Gpu& gpu, const AttentionShape& shape) {
 TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
   if (tile == kChunkRows) return launch_of_chunks(gpu, shape);
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
-  const platform::Tuning& tuning = gpu.platform.tuning;
   const TileShape tile_shape{instance_for(shape), tile, gpu.rings};
   return {.schedule = schedule_of(gpu, shape, tile, occupancy.warpgroups),
           .split = {},
