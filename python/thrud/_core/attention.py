@@ -126,7 +126,7 @@ def attention(  # type: ignore[misc]
         appends = k is not None or v is not None or slots is not None
         spans_in_window = flag("spans_in_window", spans_in_window)
         rare = any(x is not None for x in (window_ahead, attention_chunk, spans, alibi_slopes))
-        run = _OPERATORS[appends][rare]
+        run = _OPERATORS[int(appends)][int(rare)]  # torch 2.11 cannot trace a bool index.
     # fmt: off
     run(
         cache._pages, q, page_table, seq_lens, out, q_starts, scale, workspace, lse, max_q_len,
