@@ -79,9 +79,12 @@ def prompts(kind, side, device):
 def test_image_tokens_see_each_other(kind, side, cache, device):
     stock, (ids, inputs) = with_images(kind, side).to(device), prompts(kind, side, device)
     inputs |= {"max_new_tokens": 3, "suppress_tokens": [IMAGE], "disable_compile": True}
+    dynamic = reply(stock, ids, (ids != 0).long(), **inputs)
     inputs["cache_implementation"] = cache
 
     expected = reply(stock, ids, (ids != 0).long(), **inputs)
+    if kind == "gemma4" and error(dynamic.logits[0], expected.logits[0]) > 0.1:
+        pytest.skip("this transformers loses Gemma 4's spans on its own static cache, as 5.17 does")
     model = thrud.enable(stock, "fp16")
     with mock.patch.object(thrud, "attention", side_effect=thrud.attention) as attention:
         outputs = reply(model, ids, (ids != 0).long(), **inputs)
