@@ -92,9 +92,10 @@ struct TileShape {
   // Warpgroups that a multiprocessor's registers hold: 128, 168 or 255 for each thread.
   [[nodiscard]] THRUD_SHARED constexpr int most_warpgroups() const {
     const int outputs = rows * instance.output_dim() / kWarpgroupThreads;
-    const int room = format_info(instance.format).sixteen_bit() ? 40 : instance.general() ? 56 : 64;
-    const bool few = outputs + rows <= room;
-    if (few && instance.head.key_dim < kMaxHeadDim) return kMostWarpgroups;
+    const bool sixteen_bit = format_info(instance.format).sixteen_bit();
+    const int room = sixteen_bit ? 40 : instance.general() ? 56 : 64;
+    if (outputs + rows <= room && instance.head.key_dim < kMaxHeadDim) return kMostWarpgroups;
+    if (sixteen_bit && outputs == 48 && rows == 48) return 2;  // Three would spill on sm_100.
     return outputs <= 48 ? 3 : 2;
   }
 
