@@ -34,7 +34,10 @@ class EvenSplit {
         teams_(teams_in(schedule.workers, team_)),
         pieces_(greater(teams_ / items_, 1)),
         rounds_(ceil_div<int>(items_, teams_)),
-        lead_(schedule.lead * team_) {}
+        lead_(schedule.lead * team_) {
+    // With one round, the lead is only how many tiles late a team may end. Wide tiles are slow.
+    if (cuts_items() && schedule.row_tile > 16) lead_ /= 2;
+  }
 
   [[nodiscard]] THRUD_SHARED int team() const { return team_; }
   [[nodiscard]] THRUD_SHARED bool cuts_items() const { return pieces_ > 1; }

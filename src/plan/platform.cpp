@@ -18,7 +18,7 @@ constexpr Tuning kTuned{.bytes_in_flight = 48 * kKiB,
                         .chunk_rows_per_sm = 90,
                         .packed_chunk_rows = 97,
                         .plain_chunk_rows = 65,
-                        .sms_per_cut_chunk = 5};
+                        .sms_per_cut_chunk = 3};
 
 // A board has so few multiprocessors that they limit it, so it takes all the warpgroups that fit.
 constexpr Tuning kBoard = [] {

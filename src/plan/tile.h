@@ -19,10 +19,10 @@ inline constexpr int kWidestMmaSyncTile = 48;
 
 inline constexpr int kQueryPadding = 16;  // Bytes after each 8 channels of all the rows.
 
-// Whether the code for an architecture reads packed tiles through a ring: see TileShape. It does
-// not if any GPU that runs it has only 99 KB for a block.
+// Whether the code for an architecture reads packed tiles through a ring: see TileShape. That takes
+// bulk copies, and more than the 99 KB that sm_120 has for a block.
 THRUD_SHARED constexpr bool has_rings(int capability) {
-  return capability == 87 || (capability >= 90 && capability < 120);
+  return capability >= 90 && capability < 120;
 }
 
 struct TileShape {

@@ -35,7 +35,7 @@ TEST_P(RandomCalls, CutChunks) {
     Case call = draw_case(random, device(), format(), step, Variety::kLean);
     call.max_q_len = 128 / (call.q_heads / call.cache.kv_heads);
     call.batch_invariant = false;
-    EXPECT_TRUE(matches_reference(device().with_workers(random.pick({2, 5, 20})), call))
+    EXPECT_TRUE(matches_reference(device().with_workers(random.pick({2, 3, 7})), call))
         << "draw " << draw;
   }
 }

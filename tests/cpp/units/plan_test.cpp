@@ -149,11 +149,11 @@ TEST(Plan, HopperUnpacksOnceForABatchOfManyRows) {
     return plan.tiles[0].schedule.row_tile == kChunkRows;
   };
   for (int rows = 1; rows <= kChunkRows; ++rows) {
-    const AttentionShape packed{Format::kFp6, 8, 8, kHead128, 4, 4 * rows, false};
+    const AttentionShape packed{Format::kFp6, 8, 8, kHead128, 8, 8 * rows, false};
     EXPECT_EQ(cuts_chunks("hopper", packed), rows > 96);
-    EXPECT_EQ(cuts_chunks("hopper", {Format::kFp8, 8, 8, kHead128, 4, 4 * rows, false}), rows > 64);
+    EXPECT_EQ(cuts_chunks("hopper", {Format::kFp8, 8, 8, kHead128, 8, 8 * rows, false}), rows > 64);
     EXPECT_FALSE(cuts_chunks("hopper", {Format::kFp6, 8, 8, kHead128, 1, rows, false}));
-    EXPECT_FALSE(cuts_chunks("hopper", {Format::kFp6, 8, 8, kHead128, 4, 4 * rows, true}));
+    EXPECT_FALSE(cuts_chunks("hopper", {Format::kFp6, 8, 8, kHead128, 8, 8 * rows, true}));
     EXPECT_FALSE(cuts_chunks("hopper", packed, true));
     EXPECT_FALSE(cuts_chunks("thor", packed));
   }

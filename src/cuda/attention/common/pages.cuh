@@ -34,8 +34,8 @@ class PageWalk {
   // Under ALiBi the last tiles weigh the most. Met first, they set the anchors once and for all.
   static constexpr bool kBackwards = Codec::kGeneral;
 
-  // A packed block is contiguous, so one instruction can copy it. Stages are no faster for that.
-  static constexpr bool kBulk = Codec::kPacked && ptx::kHasBulkCopy && has_rings(ptx::kCapability);
+  // A packed block is contiguous, so one instruction can copy it.
+  static constexpr bool kBulk = Codec::kPacked && has_rings(ptx::kCapability);
   static constexpr int kArrivals = kBulk ? kTiles : ptx::kWarpSize;
 
   // The last three arguments are in shared memory.
@@ -101,22 +101,14 @@ class PageWalk {
   }
 
   // The same for the keys and values of one packed tile, with one arrival for both. If kAdjacent,
-  // the values' place follows the keys' as it does in the cache.
+  // the values' place follows the keys' as it does in the cache. It needs bulk copies.
   template <bool kAdjacent>
   THRUD_DEVICE void copy_both(SharedAddress keys, SharedAddress values, ptx::PhaseBarrier& landed,
                               uint64_t policy) {
     const uint8_t* from = from_lane(keys_, copied_++);
-    if constexpr (kBulk) {
-      constexpr BlockLayout kBlock = Codec::kBlock;
-      constexpr int kFirst = kAdjacent ? kBlock.bytes() : kBlock.values_at();
-      landed.copy_bulk<kFirst, kBlock.bytes() - kFirst>(keys, values, from, policy);
-    } else {
-      if (from != nullptr) {
-        Codec::template copy<Part::kKey>(keys, from, problem_.cache, policy);
-        Codec::template copy<Part::kValue>(values, from, problem_.cache, policy);
-      }
-      landed.arrive_after_copies();
-    }
+    constexpr BlockLayout kBlock = Codec::kBlock;
+    constexpr int kFirst = kAdjacent ? kBlock.bytes() : kBlock.values_at();
+    landed.copy_bulk<kFirst, kBlock.bytes() - kFirst>(keys, values, from, policy);
   }
 
   // Must follow each tile's copies but a piece's first 31.

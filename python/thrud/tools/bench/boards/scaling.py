@@ -21,7 +21,7 @@ class Board(NamedTuple):
 
 
 BOARDS = (
-    Board("orin", "orin", "sm_87", 16, 1.3e9, 205e9, 2048),
+    Board("orin", "orin", "sm_80", 16, 1.3e9, 205e9, 2048),
     Board("thor", "thor", "sm_90", 20, 1.57e9, 273e9, 2048),
     Board("spark", "spark", "sm_80", 48, 2.4e9, 273e9, 1024),
     Board("a100", "a100", "sm_80", 108, 1.41e9, 2039e9, 2048),
@@ -68,6 +68,6 @@ def boards_that_run(kernel_name: str) -> list[Board]:
     if not boards:
         raise ValueError(
             f"no board runs this build's kernel ({kernel_name}): build with THRUD_CUDA_ARCHS=80@90 "
-            "for Spark, A100 and the RTX cards, 87@90 for Orin, or 90@90 for Thor and B200"
+            "for Orin, Spark, A100 and the RTX cards, or 90@90 for Thor and B200"
         )
     return boards
