@@ -128,6 +128,7 @@ THRUD_SHARED_OUTLINED Range rare_reach(const AttentionProblem& problem, int requ
     const int chunk_start = position < 0 ? -rare.chunk : position / rare.chunk * rare.chunk;
     range = {greater(range.begin, chunk_start), lesser(range.end, chunk_start + rare.chunk)};
   }
+  if (request >= problem.requests) return range;  // A GPU's spare threads plan these too.
   const int32_t* span = rare.spans + int64_t{request} * rare.max_spans * 2;
   THRUD_KEEP_LOOP
   for (int i = 0; i < rare.max_spans; ++i, span += 2) {

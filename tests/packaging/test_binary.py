@@ -36,9 +36,9 @@ def test_header_is_strict_and_has_no_implicit_padding(header, language, standard
 
 BULK_COPY = """
 #include "cuda/ptx/barrier.cuh"
-__global__ void copy(const void* from, uint32_t to, uint64_t policy) {
+__global__ void copy(const uint8_t* from, uint32_t to, uint64_t policy) {
   __shared__ thrud::cuda::ptx::PhaseBarrier landed;
-  landed.copy_bulk(to, from, 16, policy);
+  landed.copy_bulk<16, 0>(to, 0, from, policy);
 }
 """
 

@@ -96,6 +96,16 @@ TEST(CoreMask, AgreesWithTheReferenceUnderTheRareMasks) {
   }
 }
 
+// A GPU's spare threads plan such requests.
+TEST(CoreMask, ReadsNoSpansPastTheLastRequest) {
+  const int32_t spans[] = {0, 9, 0, 9};
+  AttentionProblem problem{};
+  problem.requests = problem.window = 1;
+  problem.rare = {.spans = spans, .max_spans = 1, .chunk = kMaxLength};
+  EXPECT_EQ(rare_reach(problem, 0, true, 4).size(), 9);
+  EXPECT_EQ(rare_reach(problem, 1, true, 4).size(), 1);
+}
+
 TEST(CoreMask, TreesUseAll64Bits) {
   thrud_test::Random random(1);
   for (const int window : {0, 1, 5, 63, 64}) {
