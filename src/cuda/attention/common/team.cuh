@@ -53,10 +53,6 @@ struct alignas(8) Team {
 
   THRUD_DEVICE void sync() const { ptx::sync_threads(barrier(), threads()); }
 
-  [[nodiscard]] THRUD_DEVICE bool any(bool vote) const {
-    return ptx::sync_threads_or(barrier(), threads(), vote);
-  }
-
  private:
   [[nodiscard]] THRUD_DEVICE int barrier() const {
     return 1 + kMostWarpgroups + Warpgroup::fresh_index() - member;
