@@ -80,12 +80,12 @@ struct ChunkWork {
                               const Partials& partials, bool is_first) {
     if (!is_first) {
       if (launch.has_block_for_each_item() || ptx::uniform(cursor.at_end())) return false;
-      ptx::sync_threads(kWholeBlock, kChunkThreads);
+      sync_block();
     }
     if (kIsReader && ptx::uniform(ptx::warp_index() == kTileBlocks)) {
       plan(problem, launch, partials, is_first);
     }
-    ptx::sync_threads(kWholeBlock, kChunkThreads);
+    sync_block();
     return ptx::uniform(piece.rows > 0);
   }
 
@@ -95,6 +95,12 @@ struct ChunkWork {
 
  private:
   static constexpr int kWholeBlock = 0;  // A barrier.
+
+  static THRUD_DEVICE void sync_block() {
+    ptx::sync_threads(kWholeBlock, kChunkThreads);
+    // Only for racecheck, which can miss the first: see docs/kernels.md.
+    ptx::sync_threads(kWholeBlock, kChunkThreads);
+  }
 
   THRUD_DEVICE void plan(const AttentionProblem& problem, const TileLaunch& launch,
                          const Partials& partials, bool is_first) {
