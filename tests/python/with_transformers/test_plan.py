@@ -85,7 +85,7 @@ def test_it_gives_the_tokens_that_engines_counted_on_an_h100(saved, config, coun
 @pytest.mark.parametrize(
     ("config", "measured"),
     [
-        (QWEN3_8B, [(6.83, 6.66), (8.47, 7.25), (19.48, 11.60), (13.73, 9.62)]),
+        (QWEN3_8B, [(6.83, 6.67), (8.45, 7.24), (19.46, 11.53), (13.64, 9.40)]),
         (QWEN3_5_27B, [(13.08, 13.01), (13.82, 13.27), (19.90, 16.41), (23.88, 22.06)]),
     ],
 )
