@@ -60,21 +60,17 @@ class ChunkSoftmax {
   template <int kSize, class SeenBy>
   THRUD_DEVICE void update(Scores& scores, const SpanInputs& span, const SeenBy& seen_by,
                            float (&output)[kSize], Weights& weights) {
-    const bool usual = all_taken_off_ && all_share_factor_ && !span.masked;
+    const bool usual = ptx::uniform(all_taken_off_ && all_share_factor_ && !span.masked);
     Totals totals{};
-    bool must_move = false;
     if (usual) {
       // With no branch between these two, the exponentials overlap the other arithmetic.
       scale<true>(scores, span.key_scales);
       totals = weigh<true>(scores, {}, span.value_scales, weights);
-      must_move = totals.any_passed();
+      if (!totals.any_passed()) return add(totals);
+    } else {
+      find_unusual_scores(scores, span, seen_by);
     }
-    if (!usual || must_move) {
-      if (!usual) find_unusual_scores(scores, span, seen_by);
-      totals = weigh_in_full(scores, span.value_scales, totals, must_move, output, weights);
-    }
-    sums_[0] += totals.terms[0];
-    sums_[1] += totals.terms[1];
+    add(weigh_in_full(scores, span.value_scales, totals, usual, output, weights));
   }
 
   [[nodiscard]] THRUD_DEVICE float total(int row) const {
@@ -92,6 +88,11 @@ class ChunkSoftmax {
       return __any_sync(ptx::kAllLanes, passed[0] || passed[1]) != 0;
     }
   };
+
+  THRUD_DEVICE void add(const Totals& totals) {
+    sums_[0] += totals.terms[0];
+    sums_[1] += totals.terms[1];
+  }
 
   THRUD_DEVICE static bool in_all_lanes(bool holds) {
     return __all_sync(ptx::kAllLanes, holds) != 0;
