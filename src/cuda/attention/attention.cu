@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kMostMergeThreads, ptx::kHasWgmma ? 3 : 2)
     job.units = part_of(job.units, parts, greater(job.units.size(), 0) / parts,
                         static_cast<int>(blockIdx.y));
   }
-  run_merge<kDim>(problem, job, partials);
+  run_merge<kDim>(problem, job, partials, log_of_spare_ways(job));
 }
 
 // Batch-invariant pieces follow from the request: blockIdx.x is a request and KV head.
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kMostMergeThreads, 2)
     const Piece first = invariant_piece(problem, schedule, work, item, 0);
     run_merge<kDim>(
         problem, merge_job(first, kDim, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)),
-        partials);
+        partials, kMostLogWays);
   }
   ptx::wait_for_predecessor();
 }

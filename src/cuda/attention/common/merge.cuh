@@ -139,14 +139,22 @@ THRUD_DEVICE void merge_as(const AttentionProblem& problem, const MergeJob& job,
   }
 }
 
+inline constexpr int kMostLogWays = 4;
+
+// Lanes that share a packet read scattered lines, which pays only if they would otherwise be idle.
+THRUD_DEVICE int log_of_spare_ways(const MergeJob& job) {
+  const int packets = job.units.size() * (kMergeUnitChannels / kPacketChannels);
+  return clamped(__clz(packets - 1) - __clz(static_cast<int>(blockDim.x) - 1), 0, kMostLogWays);
+}
+
 // A whole block calls this, and it waits for the tile kernel. The order of additions follows from
-// the number of pieces alone.
+// the number of pieces and `most_log_ways` alone.
 template <int kDim>
 THRUD_DEVICE void run_merge(const AttentionProblem& problem, const MergeJob& job,
-                            const Partials& partials) {
+                            const Partials& partials, int most_log_ways) {
   constexpr int kBatch = 5;  // A long request is often in a few more pieces than a power of two.
   if (job.item.count > 2) {
-    const int log_ways = lesser(32 - __clz((job.item.count - 1) / kBatch), 4);
+    const int log_ways = lesser(32 - __clz((job.item.count - 1) / kBatch), most_log_ways);
     merge_as<kDim, 1, kBatch>(problem, job, partials, log_ways);
   } else {
     merge_as<kDim, 2, 2>(problem, job, partials, 0);
