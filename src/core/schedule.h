@@ -336,14 +336,22 @@ class Cursor {
 
   // False when the run is done.
   THRUD_SHARED bool next(const AttentionProblem& problem, const Schedule& schedule, Piece& piece) {
-    if (at_end() || !seek(problem, schedule, dealt_, at_, start_)) return false;
     const RequestWork& work = start_.work;
-    const Cost span = work.span(schedule);
-    const uint32_t number = (at_ - start_.cost) / (dealt_.lead + span);
-    const Cost item_end = start_.cost + (number + 1) * (dealt_.lead + span);
+    Cost span = 0;
+    uint32_t number = 0;
+    Cost item_end = 0;
+    THRUD_KEEP_LOOP
+    for (;; at_ = item_end) {
+      if (at_end() || !seek(problem, schedule, dealt_, at_, start_)) return false;
+      span = work.span(schedule);
+      number = (at_ - start_.cost) / (dealt_.lead + span);
+      item_end = start_.cost + (number + 1) * (dealt_.lead + span);
 
-    // A whole piece goes to the run in which it ends.
-    if (problem.batch_invariant ? item_end > end_ : item_end - span >= end_) return false;
+      // A whole piece goes to the run that has its middle.
+      const Cost middle = item_end - 1 - (dealt_.lead + span) / 2;
+      if ((problem.batch_invariant ? middle : item_end - span) >= end_) return false;
+      if (!problem.batch_invariant || middle >= at_) break;
+    }
     if (problem.batch_invariant) {
       piece = invariant_piece(problem, schedule, work, static_cast<int>(number / work.cuts),
                               static_cast<int>(number % work.cuts));

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <climits>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -285,6 +286,28 @@ TEST(CoreSchedule, SharesARaggedBatchEvenly) {
     }
   }
   EXPECT_LE(std::ranges::max(tiles), 1.05 * total / batch.schedule.workers);
+}
+
+// A worker may pass its run by half of its first piece and half of its last.
+TEST(CoreSchedule, DealsBatchInvariantPiecesByTheirMiddles) {
+  for (int draw = 0; draw < thrud_test::draws(500); ++draw) {
+    SCOPED_TRACE("draw " + std::to_string(draw));
+    Random random(draw);
+    Batch batch(random);
+    batch.problem.batch_invariant = true;
+    const Schedule schedule = with_costs_that_fit(batch.schedule, batch.problem);
+    for (int worker = 0; worker < schedule.workers; ++worker) {
+      Cursor cursor = start_worker(batch.problem, schedule, worker);
+      std::vector<int64_t> costs;
+      for (Piece piece{}; cursor.next(batch.problem, schedule, piece);) {
+        const RequestWork work = plan_request(batch.problem, schedule, piece.request);
+        costs.push_back(cursor.dealt().lead + work.span(schedule));
+      }
+      if (costs.empty()) continue;
+      ASSERT_LE(std::reduce(costs.begin(), costs.end()),
+                cursor.dealt().run + (costs.front() + costs.back()) / 2);
+    }
+  }
 }
 
 }  // namespace
