@@ -52,7 +52,7 @@ function(thrud_detect_gpus result nvcc)
 endfunction()
 
 # Takes 90, 9.0, 90a, 100f and sm_90. "120ptx" is PTX, which the driver of any later GPU compiles.
-# "80@90" is for tests: sm_80's code, assembled to run on sm_90.
+# "80@90" and "120@90" are for tests: those GPUs' kernels, made to run on sm_90.
 function(thrud_checked_architecture result given nvcc)
   string(REGEX REPLACE "sm_|\\." "" entry "${given}")
   if(NOT entry MATCHES "^([0-9][0-9][0-9]?)([af]|ptx|@[0-9]+)?$")
@@ -111,6 +111,12 @@ function(thrud_choose_architectures)
   endforeach()
   list(REMOVE_DUPLICATES chosen)
   list(SORT chosen COMPARE NATURAL)
+  foreach(architecture IN LISTS chosen)
+    if(architecture MATCHES "(.+)@(.+)" AND CMAKE_MATCH_1 GREATER CMAKE_MATCH_2
+       AND NOT chosen STREQUAL architecture)
+      message(FATAL_ERROR "THRUD_CUDA_ARCHS has ${architecture}, which must be built alone.")
+    endif()
+  endforeach()
   set(THRUD_CUDA_ARCHS "${chosen}" PARENT_SCOPE)
   if(chosen)
     set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")

@@ -68,12 +68,16 @@ set_target_properties(thrud_objects PROPERTIES
   CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 
 # "80@90" is the code for sm_80 assembled for sm_90, which tests an older GPU's path on a newer one.
+# No later GPU's code runs on an earlier one, so "120@90" is sm_90's with the choices of sm_120.
 set(flags "")
 foreach(arch IN LISTS THRUD_CUDA_ARCHS)
   string(REGEX REPLACE "@.*" "" source "${arch}")
   string(REGEX REPLACE ".*@" "" machine "${arch}")
   if(arch MATCHES "(.+)ptx")
     list(APPEND flags "-gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1}")
+  elseif(source GREATER machine)
+    list(APPEND flags "-gencode=arch=compute_${machine},code=sm_${machine}"
+                      -DTHRUD_STANDS_IN_FOR=${source})
   else()
     list(APPEND flags "-gencode=arch=compute_${source},code=sm_${machine}")
   endif()

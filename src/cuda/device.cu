@@ -35,6 +35,7 @@ DeviceInfo query(int index) {
     code.ptxVersion = 0;
   } else {
     check(found, "to load Thrud's kernels");
+    if (ptx::kStandsInFor != 0) code.ptxVersion = ptx::kStandsInFor;
   }
   return {properties.name,
           properties.major * 10 + properties.minor,

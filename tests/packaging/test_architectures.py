@@ -45,6 +45,7 @@ def choose(checkout, tmp_path):
         ({"variable": "86 80", "nvcc": "12.5"}, "architectures 80;86"),
         ({"variable": "none", "nvcc": "11.8"}, "the CPU alone"),
         ({"variable": "80@90"}, "architectures 80@90"),
+        ({"variable": "120@90"}, "architectures 120@90"),
     ],
 )
 def test_choice(choose, settings, chosen):
@@ -71,6 +72,7 @@ def test_gpu_that_cannot_be_served_is_named(choose, settings, warning):
         ({"variable": "hopper"}, '"hopper", which is not an architecture'),
         ({"variable": "80;75"}, "has 75, but Thrud needs 80 or later"),
         ({"gpus": "9.0", "nvcc": "12.4"}, "from CUDA 12.4, but Thrud needs 12.5 or later"),
+        ({"variable": "80 120@90"}, "120@90, which must be built alone"),
         ({"variable": "121"}, "cannot build for sm_121"),
         ({"variable": "90", "nvcc": False}, "nvcc was not found"),
     ],

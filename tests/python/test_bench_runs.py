@@ -113,7 +113,8 @@ def test_a_board_is_estimated_only_from_its_own_code():
     def names(kernel):
         return [board.name for board in scaling.boards_that_run(f"cuda {kernel}, fp6 d256")]
 
-    assert names("sm_80 mma.sync") == ["orin", "spark", "a100", "rtx4090", "rtx5090"]
+    assert names("sm_80 mma.sync") == ["orin", "a100", "rtx4090"]
+    assert names("sm_120 mma.sync") == ["spark", "rtx5090"]
     assert names("sm_90 mma.sync") == ["thor", "b200"]
     with pytest.raises(ValueError, match="90@90 for Thor"):
         names("sm_90 wgmma")

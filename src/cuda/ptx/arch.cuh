@@ -7,8 +7,15 @@
 
 namespace thrud::cuda::ptx {
 
+// A test build can make a later GPU's choices in an earlier one's instructions.
+#ifdef THRUD_STANDS_IN_FOR
+inline constexpr int kStandsInFor = THRUD_STANDS_IN_FOR;
+#else
+inline constexpr int kStandsInFor = 0;
+#endif
+
 #ifdef __CUDA_ARCH__
-inline constexpr int kCapability = __CUDA_ARCH__ / 10;
+inline constexpr int kCapability = kStandsInFor != 0 ? kStandsInFor : __CUDA_ARCH__ / 10;
 #else
 inline constexpr int kCapability = 0;
 #endif

@@ -35,7 +35,7 @@ class PageWalk {
   static constexpr bool kBackwards = Codec::kGeneral;
 
   // A packed block is contiguous, so one instruction can copy it.
-  static constexpr bool kBulk = Codec::kPacked && has_rings(ptx::kCapability);
+  static constexpr bool kBulk = Codec::kPacked && ptx::kHasBulkCopy;
   static constexpr int kArrivals = kBulk ? kTiles : ptx::kWarpSize;
 
   // The last three arguments are in shared memory.

@@ -23,10 +23,10 @@ class Board(NamedTuple):
 BOARDS = (
     Board("orin", "orin", "sm_80", 16, 1.3e9, 205e9, 2048),
     Board("thor", "thor", "sm_90", 20, 1.57e9, 273e9, 2048),
-    Board("spark", "spark", "sm_80", 48, 2.4e9, 273e9, 1024),
+    Board("spark", "spark", "sm_120", 48, 2.4e9, 273e9, 1024),
     Board("a100", "a100", "sm_80", 108, 1.41e9, 2039e9, 2048),
     Board("rtx4090", "ada", "sm_80", 128, 2.52e9, 1008e9, 512),
-    Board("rtx5090", "rtx50", "sm_80", 170, 2.41e9, 1792e9, 512),
+    Board("rtx5090", "rtx50", "sm_120", 170, 2.41e9, 1792e9, 512),
     Board("b200", "b200", "sm_90", 148, 1.965e9, 8000e9, 2048),
 )
 
@@ -68,6 +68,6 @@ def boards_that_run(kernel_name: str) -> list[Board]:
     if not boards:
         raise ValueError(
             f"no board runs this build's kernel ({kernel_name}): build with THRUD_CUDA_ARCHS=80@90 "
-            "for Orin, Spark, A100 and the RTX cards, or 90@90 for Thor and B200"
+            "for Orin, A100 and RTX 4090, 90@90 for Thor and B200, or 120@90 for Spark and RTX 5090"
         )
     return boards
