@@ -98,8 +98,8 @@ class CudaDevice final : public Device {
     return "cuda sm_" + std::to_string(info_.code_capability) +
            (gpu_.wgmma && rows >= kNarrowestWgmmaTile ? " wgmma, " : " mma.sync, ") +
            format_info(shape.format).name + " " + head_name(shape.head) +
-           (is_lean(shape.head) ? ", " : ", general ") + std::to_string(rows) + "-row tiles" +
-           (switched_off ? ", no dependent launch" : "");
+           (instance_for(shape).general() ? ", general " : ", ") + std::to_string(rows) +
+           "-row tiles" + (switched_off ? ", no dependent launch" : "");
   }
 
   void attention(const AttentionProblem& problem, int max_q_len) const override {

@@ -98,6 +98,7 @@ THRUD_SHARED Visible visible_to_node(const AttentionProblem& problem, const Requ
   if (problem.window < request.tokens) {
     THRUD_KEEP_LOOP
     for (int other = 0; other < request.tokens; ++other) {
+      mark<Path::kRare>();
       const int behind = depth - tree_depth(problem, request, other);
       if (behind >= problem.window || (!request.causal && -behind >= problem.window)) {
         shown &= ~(uint64_t{1} << other);
@@ -167,11 +168,14 @@ THRUD_SHARED Range seen_by_all(const AttentionProblem& problem, const Request& r
 }
 
 // What one token of a request sees.
+template <Path kPath = Path::kUsual>
 THRUD_SHARED Visible visible_to(const AttentionProblem& problem, const Request& request,
                                 int token) {
   const Range range = reach(problem, request, token, token);
-  if (problem.tree_mask == nullptr || range.size() == 0) return {range.begin, range.end, 0};
-  return visible_to_node(problem, request, token);
+  Visible visible{range.begin, range.end, 0};
+  rarely_if<kPath>(problem.tree_mask != nullptr && range.size() != 0,
+                   [&] { visible = visible_to_node(problem, request, token); });
+  return visible;
 }
 
 }  // namespace thrud

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/cache.h"
+#include "core/paths.h"
 #include "core/tensor.h"
 
 namespace thrud {
@@ -90,6 +91,7 @@ struct RequestEnds {
   [[nodiscard]] THRUD_SHARED int last_to_start_by(int token) const {
     int low = 0;
     for (int high = requests; high - low > 1;) {
+      mark<Path::kRare>();
       const int middle = (low + high) / 2;
       if (q_starts[middle] <= token) {
         low = middle;

@@ -35,7 +35,8 @@ struct Schedule {
   int32_t max_pieces;        // Of an item.
   int32_t max_partial_rows;  // Of a request.
 
-  int32_t cost_shift = 0;  // A unit of cost is 2^cost_shift tiles. See with_costs_that_fit().
+  int32_t cost_shift = 0;   // A unit of cost is 2^cost_shift tiles. See with_costs_that_fit().
+  bool full_teams = false;  // Teams are the largest, whatever the lengths. Not if batch-invariant.
 };
 
 // ---- The cost of a request ---------------------------------------------------------------------
@@ -74,21 +75,16 @@ THRUD_SHARED int invariant_piece_tiles(const AttentionProblem& problem, const Sc
       schedule.max_pieces);
   int length = 2;
   THRUD_KEEP_LOOP
-  while (2 * length * length < tiles) length *= 2;
+  for (; 2 * length * length < tiles; length *= 2) mark<Path::kRare>();
   return greater(length, static_cast<int>(ceil_div<uint32_t>(tiles, most)));
 }
 
-THRUD_SHARED RequestWork plan_request(const AttentionProblem& problem, const Schedule& schedule,
-                                      const Request& request) {
+// Cuts a request that is not one item for each KV head into row tiles and batch-invariant pieces.
+THRUD_SHARED void subdivide(const AttentionProblem& problem, const Schedule& schedule,
+                            RequestWork& work) {
+  const Request& request = work.request;
   const int rows = request.tokens * problem.group;
-  const bool taken = rows >= schedule.min_rows && rows <= schedule.max_rows;
-  const Range tiles = tiles_covering(reach(problem, request, 0, request.tokens - 1));
-
-  // Even an item that reads nothing has its output to write.
-  const int all = greater(tiles.size(), 1);
-  RequestWork work{request, tiles, taken ? 1 : 0, 1, all};
-  if (!taken || (rows <= schedule.row_tile && !problem.batch_invariant)) return work;
-
+  const int all = work.span_tiles;
   if (rows > schedule.row_tile) {
     work.row_tiles = static_cast<int>(ceil_div<uint32_t>(rows, schedule.row_tile));
     const int first = tiles_of_rows(problem, request, 0, schedule.row_tile).size();
@@ -101,6 +97,19 @@ THRUD_SHARED RequestWork plan_request(const AttentionProblem& problem, const Sch
     work.cuts = static_cast<int>(ceil_div<uint32_t>(all, length));
     if (work.cuts > 1) work.span_tiles = length;
   }
+}
+
+template <Path kPath = Path::kUsual>
+THRUD_SHARED RequestWork plan_request(const AttentionProblem& problem, const Schedule& schedule,
+                                      const Request& request) {
+  const int rows = request.tokens * problem.group;
+  const bool taken = rows >= schedule.min_rows && rows <= schedule.max_rows;
+  const Range tiles = tiles_covering(reach(problem, request, 0, request.tokens - 1));
+
+  // Even an item that reads nothing has its output to write.
+  RequestWork work{request, tiles, taken ? 1 : 0, 1, greater(tiles.size(), 1)};
+  rarely_if<kPath>(taken && (rows > schedule.row_tile || problem.batch_invariant),
+                   [&] { subdivide(problem, schedule, work); });
   return work;
 }
 
@@ -161,9 +170,23 @@ THRUD_SHARED int team_size(const AttentionProblem& problem, const Schedule& sche
   const int wanted =
       static_cast<int>(lesser<uint32_t>(items, schedule.workers)) * (equal_items ? 1 : 4);
   const int fewer = schedule.largest_team == 4 && wanted * 2 <= schedule.workers ? 2 : 1;
-  const int size =
-      wanted * schedule.largest_team <= schedule.workers ? schedule.largest_team : fewer;
+  const bool full = schedule.full_teams || wanted * schedule.largest_team <= schedule.workers;
+  const int size = full ? schedule.largest_team : fewer;
   return problem.batch_invariant ? 1 : size;
+}
+
+// Batch-invariant pieces are dealt whole. If a run is a little over a multiple of the longest, a
+// few workers get one more of those, and all the others wait. A smaller lead can make it exact.
+THRUD_SHARED Deal fit_longest(const Deal& even, const Load& total, uint32_t workers) {
+  const uint32_t each = even.run / (total.longest + even.lead);
+
+  // Neighbours, which are on different multiprocessors, then get one each. That pays for the longer
+  // runs of short pieces only if the long ones are far longer.
+  if (each == 0 && total.longest > 4 * even.lead) return {total.longest + even.lead, even.lead, 1};
+  const uint32_t places = each * workers;
+  if (places * total.longest < total.spans || places >= total.items) return even;
+  const Cost lead = (places * total.longest - total.spans) / (total.items - places);
+  return lead < even.lead / 2 ? even : Deal{each * (total.longest + lead), lead, 1};
 }
 
 THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule,
@@ -177,7 +200,11 @@ THRUD_SHARED Deal deal(const AttentionProblem& problem, const Schedule& schedule
   // A team reads that many times faster, and starts no sooner.
   const Cost lead = schedule.lead * team;
   const Deal even{ceil_div(total.cost(lead), workers), lead, team};
-  if (!equal_items) return even;
+  if (!equal_items) {
+    Deal fitted = even;
+    rarely_if(problem.batch_invariant, [&] { fitted = fit_longest(even, total, workers); });
+    return fitted;
+  }
 
   // Equal items are cut into the same number of pieces, or dealt whole, unless too many workers
   // would idle. A piece has a tile for each member of a team.

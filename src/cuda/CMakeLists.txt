@@ -12,10 +12,11 @@ function(read_names result header declaration prefix)
   set(${result} ${names} PARENT_SCOPE)
 endfunction()
 read_names(formats src/core/formats.h "enum class Format" k)
-read_names(dims src/plan/instances.h "HeadShape kLeanShapes" kHead)
+read_names(dims src/plan/instances.h "HeadShape kPackedLeanShapes" kHead)
 
 # Two files for each format: enough to compile in parallel, and few to parse the headers again.
 set(built "")
+set(chunks "")
 foreach(format IN LISTS formats)
   set(kinds "")
   set(lean_dims "")
@@ -32,6 +33,9 @@ foreach(format IN LISTS formats)
   endforeach()
   list(REMOVE_DUPLICATES kinds)
   list(JOIN lean_dims ", " lean_dims)
+  if(lean_dims)
+    string(APPEND chunks "  add_to_dims<Format::k${format}, ${lean_dims}>(built);\n")
+  endif()
   foreach(kind IN LISTS kinds)
     string(TOLOWER "attention_${format}_${kind}.cu" file)
     configure_file(attention/${kind}.cu.in ${file} @ONLY)
@@ -43,8 +47,10 @@ if(NOT built)
   message(FATAL_ERROR "THRUD_CUDA_KERNELS (${THRUD_CUDA_KERNELS}) names no kernel; try fp6_128")
 endif()
 configure_file(attention/built_kernels.inc.in built_kernels.inc @ONLY)
+configure_file(attention/chunks.cu.in attention_chunks.cu @ONLY)
 
 target_sources(thrud_objects PRIVATE
+  "${CMAKE_CURRENT_BINARY_DIR}/attention_chunks.cu"
   attention/attention.cu
   attention/merge_outputs.cu
   attention/value_gain.cu

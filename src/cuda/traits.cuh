@@ -15,6 +15,7 @@ struct Traits {
   static constexpr int kValueDim = kValues;
   static constexpr int kOutputDim = kInstance.output_dim();
   static constexpr bool kGeneral = kInstance.general();
+  static constexpr bool kComplete = kInstance.complete();  // If so, a row fills all its lanes.
 };
 
 template <Format kFormat, Kind kKind, size_t kIndex>
@@ -31,12 +32,14 @@ void for_each_shape(const Body& body) {
   }(std::make_index_sequence<shapes_of(kFormat, kKind).size()>{});
 }
 
-// Calls body(traits) for `instance`, which is of kind kKind.
+// Calls body(traits) for `instance`, which is of kind kKind, and complete if it is lean.
 template <Kind kKind, int kFormatId = 0, class Body>
 void with_traits(const Instance& instance, const Body& body) {
   if constexpr (kFormatId < kFormatCount) {
     for_each_shape<static_cast<Format>(kFormatId), kKind>([&]<class T>(T traits) {
-      if (T::kInstance == instance) body(traits);
+      if constexpr (T::kGeneral || T::kComplete) {
+        if (T::kInstance == instance) body(traits);
+      }
     });
     with_traits<kKind, kFormatId + 1>(instance, body);
   }

@@ -21,7 +21,7 @@ bool has_wide_kernels(const Gpu& gpu) {
 }
 
 bool has_chunk_kernel(const Gpu& gpu, const AttentionShape& shape) {
-  return has_wide_kernels(gpu) && !instance_for(shape).general();
+  return has_wide_kernels(gpu) && instance_for(shape).complete();
 }
 
 platform::Crowd crowd_of(const Gpu& gpu, const AttentionShape& shape) {
@@ -73,13 +73,33 @@ bool prefers_cut_chunks(const Gpu& gpu, const AttentionShape& shape, int rows) {
 }
 
 // Enough for each lane to have all its loads in flight at once, and few enough to leave registers
-// for the kernels before and after. Only a batch can leave a whole item to one block.
-int merge_threads(const AttentionShape& shape, const TileShape& tile, int warpgroups) {
+// for the kernels before and after. Without full teams a whole item may be left to one block.
+int merge_threads(const TileShape& tile, const Schedule& schedule) {
   constexpr int kChannelsOfALane = 24;
-  const int wanted = tile.rows * tile.instance.output_dim() / (kChannelsOfALane * warpgroups);
-  const bool is_alone = shape.requests == 1 && !shape.batch_invariant;
-  if (is_alone && wanted <= kWarpgroupThreads / 2) return kWarpgroupThreads / 2;
+  const int blocks_on_an_sm = schedule.full_teams ? 1 : schedule.largest_team;
+  const int wanted = tile.rows * tile.instance.output_dim() / (kChannelsOfALane * blocks_on_an_sm);
+  if (schedule.full_teams && 4 * wanted <= 3 * kWarpgroupThreads) return kWarpgroupThreads / 2;
   return (wanted > kWarpgroupThreads ? 2 : 1) * kWarpgroupThreads;
+}
+
+// The merge's blocks for each batch-invariant item. Starting one takes longer than a few rows take
+// to merge, but in a small batch one long request may have most of the pieces.
+int invariant_merge_blocks(const Gpu& gpu, const AttentionShape& shape, int threads) {
+  constexpr int kFewChannels = 2048;
+  constexpr int kItemsOfASmallBatch = 256;
+  const int items = std::max(shape.requests * shape.kv_heads, 1);
+  const int64_t channels = int64_t{shape.tokens} * shape.q_heads * shape.head.value_dim / items;
+  const bool is_light = channels <= kFewChannels;
+  const int on_an_sm = is_light || shape.requests == 1 ? 1 : 4 * kWarpgroupThreads / threads;
+  const int least = is_light ? 4 : 8;
+  return std::max(on_an_sm * gpu.sm_count / items, items <= kItemsOfASmallBatch ? least : 1);
+}
+
+// Whether items are so few that full teams suit any lengths. Knowing that here lets the merge have
+// a block for each multiprocessor rather than each warpgroup, and fewer blocks start sooner.
+bool wants_full_teams(const Gpu& gpu, const AttentionShape& shape) {
+  const int64_t items = int64_t{shape.requests} * shape.kv_heads;
+  return !shape.batch_invariant && items * (shape.requests > 1 ? 2 : 1) <= gpu.sm_count;
 }
 
 // `members` are those of a multiprocessor's largest team.
@@ -99,25 +119,31 @@ Schedule schedule_of(const Gpu& gpu, const AttentionShape& shape, int tile, int 
 TileLaunch launch_of_chunks(const Gpu& gpu, const AttentionShape& shape) {
   TileLaunch launch{};
   launch.schedule = schedule_of(gpu, shape, kChunkRows, 1);
+  launch.reads_once = true;
   launch.merge_threads = 2 * kWarpgroupThreads;
   launch.merge_blocks = 3;  // All that a multiprocessor holds.
   return launch;
 }
 
-TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile) {
+// `rows` are those that a request is expected to have at most.
+TileLaunch launch_of(const Gpu& gpu, const AttentionShape& shape, int tile, int rows) {
   if (tile == kChunkRows) return launch_of_chunks(gpu, shape);
   const platform::Occupancy occupancy = occupancy_of(gpu, shape, tile);
   const TileShape tile_shape{instance_for(shape), tile, gpu.rings};
-  return {.schedule = schedule_of(gpu, shape, tile, occupancy.warpgroups),
+  Schedule schedule = schedule_of(gpu, shape, tile, occupancy.warpgroups);
+  schedule.full_teams = rows <= tile && wants_full_teams(gpu, shape);
+  const int threads = merge_threads(tile_shape, schedule);
+  const bool merge_fits_beside = occupancy.warpgroups < tile_shape.most_warpgroups();
+  return {.schedule = schedule,
           .split = {},
           .tiles_in_flight = occupancy.tiles_in_flight,
           .warpgroup_bytes = tile_shape.bytes(occupancy.tiles_in_flight),
           .shared_bytes = platform::shared_bytes(gpu.platform, tile_shape, occupancy),
-          .reads_once = true,
+          .reads_once = rows <= tile,
           .clears_unowned_rows = false,
-          .merge_finds_jobs = occupancy.warpgroups < tile_shape.most_warpgroups(),
-          .merge_threads = merge_threads(shape, tile_shape, occupancy.warpgroups),
-          .merge_blocks = 1};
+          .merge_finds_jobs = schedule.full_teams || merge_fits_beside,
+          .merge_threads = threads,
+          .merge_blocks = shape.batch_invariant ? invariant_merge_blocks(gpu, shape, threads) : 1};
 }
 
 // The tokens of the longest request, and a guess at those of the others.
@@ -162,12 +188,11 @@ Plan plan_attention(const Gpu& gpu, const AttentionShape& shape, bool equal_requ
     const int rows = guess.others * group <= kWidestMmaSyncTile ? guess.others * group : group;
     const int narrow = cheapest_tile(gpu, shape, rows);
     if (narrow < wide) {
-      plan.tiles[plan.tile_count] = launch_of(gpu, shape, narrow);
+      plan.tiles[plan.tile_count] = launch_of(gpu, shape, narrow, narrow);
       plan.tiles[plan.tile_count++].schedule.max_rows = narrow;
     }
   }
-  TileLaunch rest = launch_of(gpu, shape, wide);
-  rest.reads_once = guess.longest * group <= wide;
+  TileLaunch rest = launch_of(gpu, shape, wide, guess.longest * group);
   if (plan.tile_count > 0) rest.schedule.min_rows = plan.tiles[0].schedule.max_rows + 1;
   if (plan.chunk_min_rows > 0) rest.schedule.max_rows = plan.chunk_min_rows - 1;
   plan.tiles[plan.tile_count++] = rest;
@@ -185,8 +210,8 @@ int64_t workspace_bytes(const Gpu& gpu, const AttentionShape& shape) {
   }
   for (const int tile : kRowTiles) {
     if (occupancy_of(gpu, shape, tile).warpgroups == 0) continue;
-    Schedule schedule = launch_of(gpu, shape, tile).schedule;
-    schedule.workers = gpu.sm_count * TileShape{instance_for(shape), tile}.most_warpgroups();
+    const Schedule schedule =
+        schedule_of(gpu, shape, tile, TileShape{instance_for(shape), tile}.most_warpgroups());
     const WorkspaceLayout layout = workspace_layout(schedule, shape);
     if (layout.rows > INT_MAX) {
       fail(Fault::kUnsupported, "a batch-invariant call of ", shape.requests,

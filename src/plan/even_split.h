@@ -84,22 +84,10 @@ class EvenSplit {
   THRUD_SHARED bool find_piece(const AttentionProblem& problem, const Schedule& schedule,
                                const RequestWork& work, Place place, Piece& piece) const {
     const int head = place.item - work.request.index * kv_heads_;
-    if (problem.batch_invariant) {
-      piece = invariant_piece(problem, schedule, work, head, place.part);
-      return place.part < piece.count;
-    }
-    piece = whole_item(problem, work, head);
-    piece.index = place.part;
-
-    // A short context is cut into fewer pieces, so that each has a tile for every member.
-    piece.count = lesser<int>(teams_in(work.span_tiles + team_ - 1, team_), pieces_);
-    piece.tiles = part_of(work.tiles, pieces_, work.tiles.size() / pieces_, place.part);
-    if (work.span_tiles < pieces_ * team_) {
-      const int begin = work.tiles.begin + place.part * team_;
-      piece.tiles = {begin, lesser(begin + team_, work.tiles.end)};
-    }
-    piece.partial_stride = lesser(schedule.row_tile, problem.q.tokens * problem.group);
-    piece.first_partial = piece.later_partials = place.item * pieces_ * piece.partial_stride;
+    rarely_if(
+        problem.batch_invariant,
+        [&] { piece = invariant_piece(problem, schedule, work, head, place.part); },
+        [&] { piece = equal_part(problem, schedule, work, head, place); });
     return place.part < piece.count;
   }
 
@@ -108,11 +96,13 @@ class EvenSplit {
                          RequestWork work, Place& place, Piece& piece) const {
     THRUD_KEEP_LOOP
     while (!is_past_the_end(place)) {
+      mark<Path::kUsual>();
       const Place own = place;
       place = after(own);
-      if (const int index = request_of(own.item); index != work.request.index) {
-        work = plan_request(problem, schedule, load_request(problem, index));
-      }
+      const int index = request_of(own.item);
+      rarely_if(index != work.request.index, [&] {
+        work = plan_request<Path::kRare>(problem, schedule, load_request(problem, index));
+      });
       if (work.row_tiles != 0) return find_piece(problem, schedule, work, own, piece);
     }
     return false;
@@ -128,6 +118,24 @@ class EvenSplit {
   }
 
  private:
+  [[nodiscard]] THRUD_SHARED Piece equal_part(const AttentionProblem& problem,
+                                              const Schedule& schedule, const RequestWork& work,
+                                              int head, Place place) const {
+    Piece piece = whole_item(problem, work, head);
+    piece.index = place.part;
+
+    // A short context is cut into fewer pieces, so that each has a tile for every member.
+    piece.count = lesser<int>(teams_in(work.span_tiles + team_ - 1, team_), pieces_);
+    piece.tiles = part_of(work.tiles, pieces_, work.tiles.size() / pieces_, place.part);
+    if (work.span_tiles < pieces_ * team_) {
+      const int begin = work.tiles.begin + place.part * team_;
+      piece.tiles = {begin, lesser(begin + team_, work.tiles.end)};
+    }
+    piece.partial_stride = lesser(schedule.row_tile, problem.q.tokens * problem.group);
+    piece.first_partial = piece.later_partials = place.item * pieces_ * piece.partial_stride;
+    return piece;
+  }
+
   Divisor kv_heads_;
   Divisor items_;
   int team_;

@@ -31,7 +31,7 @@ struct TileShape {
   bool rings = false;  // See has_rings().
 
   [[nodiscard]] THRUD_SHARED constexpr bool is_compiled() const {
-    return !instance.general() || rows == 8 || rows == 16 || rows == 32;
+    return instance.complete() || rows == 8 || rows == 16 || rows == 32;
   }
 
   [[nodiscard]] THRUD_SHARED constexpr BlockLayout block() const {
@@ -135,10 +135,15 @@ struct TileLaunch {
   bool reads_once;           // No other row tile is expected to want the same keys and values.
   bool clears_unowned_rows;  // One launch of a call does.
 
-  // The merge kernel fits beside this one, so it can work out an even split while it waits.
+  // The merge kernel works out an even split itself, which pays if it is small or starts early.
   bool merge_finds_jobs;
   int32_t merge_threads;
-  int32_t merge_blocks;  // For each job.
+  int32_t merge_blocks;  // For each job, or in a batch-invariant call for each item.
+
+  // A full team leaves one between its members.
+  [[nodiscard]] THRUD_SHARED int merge_jobs() const {
+    return teams_in(schedule.workers, schedule.full_teams ? schedule.largest_team : 1);
+  }
 
   // If so, it is of the long-chunk kernel, and only schedule.min_rows counts.
   [[nodiscard]] THRUD_SHARED bool has_block_for_each_item() const { return schedule.workers == 0; }

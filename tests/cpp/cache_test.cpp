@@ -10,7 +10,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Caches, and_general_heads(every_target()));
+THRUD_TEST_SUITE(Caches, and_other_heads(every_target()));
 
 // The relative L2 error of storing normal numbers.
 struct ErrorBounds {
@@ -178,7 +178,7 @@ TEST_P(PackedCaches, TheScaleSearchLowersTheError) {
   EXPECT_LT(relative_error(stored.v, rows.values()), format() == THRUD_FORMAT_FP6 ? 0.025 : 0.096);
 }
 
-THRUD_TEST_SUITE(PackedRows, and_general_heads(packed_targets()));
+THRUD_TEST_SUITE(PackedRows, and_other_heads(packed_targets()));
 
 // To within the rounding of the scale to bf16.
 TEST_P(PackedRows, TheErrorIsAtRightAnglesToTheRow) {

@@ -10,7 +10,7 @@ namespace thrud_test {
 namespace {
 
 THRUD_TEST_SUITE(Calibration, packed_targets());
-THRUD_TEST_SUITE(CalibratedAttention, and_general_heads(packed_targets()));
+THRUD_TEST_SUITE(CalibratedAttention, and_other_heads(packed_targets()));
 
 constexpr int kSampleTokens = 256;
 

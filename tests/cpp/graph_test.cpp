@@ -8,7 +8,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Graphs, and_general_heads(gpu_targets()));
+THRUD_TEST_SUITE(Graphs, and_other_heads(gpu_targets()));
 
 std::function<void()> capture(Scene& scene) {
   return gpu::capture([&] { check(scene.launch()); });

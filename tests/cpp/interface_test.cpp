@@ -252,7 +252,7 @@ TEST_P(FirstReleaseStructs, HaveTheNewerFieldsReadAsZero) {
   EXPECT_EQ(bytes, scene.context.workspace_bytes);
 }
 
-THRUD_TEST_SUITE(KernelNames, and_general_heads(every_target()));
+THRUD_TEST_SUITE(KernelNames, and_other_heads(every_target()));
 
 TEST_P(KernelNames, GiveTheFormatAndFitTheirBuffer) {
   const thrud_context context = device().context();

@@ -7,7 +7,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Isolation, and_general_heads(every_target()));
+THRUD_TEST_SUITE(Isolation, and_other_heads(every_target()));
 
 TEST_P(Isolation, StaleBytes) {
   for (const int length : {1, 17, 65}) {
@@ -146,7 +146,7 @@ void expect_contained(Scene& scene, const Result& expected, const std::string& n
   }
 }
 
-THRUD_TEST_SUITE(BadIndices, and_general_heads(every_target()));
+THRUD_TEST_SUITE(BadIndices, and_other_heads(every_target()));
 
 Case around(const Target& target, int tokens) {
   Case call;

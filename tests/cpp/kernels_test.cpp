@@ -22,6 +22,7 @@ void check_row_tiles(const Target& target, int head_dim) {
 }
 
 TEST_P(Sanitize, RowTilesAtDim64) { check_row_tiles(GetParam(), 64); }
+TEST_P(Sanitize, RowTilesAtDim96) { check_row_tiles(GetParam(), 96); }
 TEST_P(Sanitize, RowTilesAtDim128) { check_row_tiles(GetParam(), 128); }
 TEST_P(Sanitize, RowTilesAtDim256) { check_row_tiles(GetParam(), 256); }
 

@@ -7,7 +7,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Layouts, and_general_heads(every_target()));
+THRUD_TEST_SUITE(Layouts, and_other_heads(every_target()));
 
 TEST_P(Layouts, OffsetsPast32Bits) {
   Case call = with_requests({{16}, {16}, {16}});
@@ -102,7 +102,7 @@ TEST_P(AppendingInTheCall, StoresTheSameBytes) {
   }
 }
 
-THRUD_TEST_SUITE(AcrossDevices, and_general_heads(gpu_targets()));
+THRUD_TEST_SUITE(AcrossDevices, and_other_heads(gpu_targets()));
 
 TEST_P(AcrossDevices, EachAttendsOverTheOthersPages) {
   for (const Head head : heads()) {

@@ -7,7 +7,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Masks, and_general_heads(every_target()));
+THRUD_TEST_SUITE(Masks, and_other_heads(every_target()));
 
 Case showing_positions(const Target& target, const Request& request, int window = 0) {
   Case call;

@@ -5,7 +5,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Merge, and_general_heads(every_target()));
+THRUD_TEST_SUITE(Merge, and_other_heads(every_target()));
 
 // Leaves the result in a's outputs.
 Result merge_into(Scene& a, Scene& b) {

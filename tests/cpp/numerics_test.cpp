@@ -8,7 +8,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Numerics, and_general_heads(every_target()));
+THRUD_TEST_SUITE(Numerics, and_other_heads(every_target()));
 
 TEST_P(Numerics, LongSumsStayAccurate) {
   constexpr int kLength = 131'072;
@@ -243,7 +243,7 @@ TEST_P(Numerics, ValueRange) {
   EXPECT_TRUE(tokens_equal(run(call), format() == THRUD_FORMAT_FP8 ? saturated : kept));
 }
 
-THRUD_TEST_SUITE(ValueGains, and_general_heads(packed_targets()));
+THRUD_TEST_SUITE(ValueGains, and_other_heads(packed_targets()));
 
 // Divided by its gain, each channel gives the same codes, so the output differs by the gain alone.
 TEST_P(ValueGains, PowersOfTwoMoveOnlyTheExponents) {

@@ -25,7 +25,7 @@ class RareMasks : public TargetTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, RareMasks, testing::ValuesIn(and_general_heads(every_target())),
+INSTANTIATE_TEST_SUITE_P(, RareMasks, testing::ValuesIn(and_other_heads(every_target())),
                          testing::PrintToStringParamName());
 
 TEST_P(RareMasks, WindowAheadCountsTheRowItself) {

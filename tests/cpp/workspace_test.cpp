@@ -4,7 +4,7 @@
 namespace thrud_test {
 namespace {
 
-THRUD_TEST_SUITE(Workspace, and_general_heads(every_target()));
+THRUD_TEST_SUITE(Workspace, and_other_heads(every_target()));
 
 int64_t size_for(const Device& device, const thrud_attention_shape& shape) {
   const thrud_context context = device.context();

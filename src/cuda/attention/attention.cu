@@ -1,4 +1,6 @@
 // Launches the attention kernels, and the merge that follows a tile kernel.
+#define THRUD_MARKS_PATHS
+
 #include "cuda/attention/common/merge.cuh"
 #include "cuda/attention/kernels.cuh"
 #include "cuda/attention/tile/work.cuh"
@@ -15,6 +17,7 @@ constexpr int kMostMergeThreads = 2 * kWarpgroupThreads;
 std::vector<Kernels> built_kernels() {
   std::vector<Kernels> built;
 #include "built_kernels.inc"
+  add_chunk_kernels(built);
   return built;
 }
 
@@ -29,14 +32,18 @@ const Kernels& kernels_for(const Instance& instance) {
 
 // This block's share of the merge, if the tile kernel cuts its items evenly. Its first warp calls
 // this, and need not wait: the tile kernel waited for the lengths before it let this one start.
-THRUD_DEVICE bool find_even_job(const AttentionProblem& problem, const TileLaunch& launch,
-                                int output_dim, MergeJob& job) {
+THRUD_DEVICE bool find_even_job(AttentionProblem problem, const TileLaunch& launch, int output_dim,
+                                MergeJob& job) {
+  // Neither gets here, and saying so leaves out their code.
+  problem.batch_invariant = false;
+  problem.rare.used = false;
   const EvenSplit& split = launch.split;
   const EvenSplit::Place place = split.place_of(ptx::block_index());
   const int shares = split.parts_of(place.item, static_cast<int>(gridDim.x));
   Census census{};
 #pragma unroll 1
   for (int index = ptx::lane_index(); index < problem.requests; index += ptx::kWarpSize) {
+    mark<Path::kUsual>();
     const RequestWork work = plan_request(problem, launch.schedule, load_request(problem, index));
     census.add(split.census_of(problem, launch.schedule, work));
     if (index != split.request_of(place.item)) continue;
@@ -54,6 +61,7 @@ __global__ void __launch_bounds__(kMostMergeThreads, ptx::kHasWgmma ? 3 : 2)
                  const __grid_constant__ TileLaunch launch,
                  const __grid_constant__ Partials partials) {
   __shared__ MergeJob even_job;
+  mark<Path::kUsual>();
   ptx::let_successor_start();
   const bool is_even = launch.merge_finds_jobs &&
                        __syncthreads_or(ptx::warp_index() == 0 &&
@@ -70,19 +78,24 @@ __global__ void __launch_bounds__(kMostMergeThreads, ptx::kHasWgmma ? 3 : 2)
 
 // Batch-invariant pieces follow from the request: blockIdx.x is a request and KV head.
 template <int kDim>
-__global__ void __launch_bounds__(kMostMergeThreads, 2)
+__global__ void __launch_bounds__(kMostMergeThreads, ptx::kHasWgmma ? 3 : 2)
     merge_invariant_pieces(const __grid_constant__ AttentionProblem problem,
                            const __grid_constant__ Schedule schedule,
                            const __grid_constant__ Partials partials) {
+  mark<Path::kUsual>();
   // The tile kernel waited for the lengths before it let this one start.
   ptx::let_successor_start();
   const int heads = problem.cache.kv_heads;
-  const RequestWork work =
-      plan_request(problem, schedule, load_request(problem, ptx::block_index() / heads));
-  const int first_item = ptx::block_index() % heads * work.row_tiles;
-  const int items = work.cuts == 1 ? 0 : work.row_tiles;
-  for (int item = first_item; item < first_item + items; ++item) {
-    const Piece first = invariant_piece(problem, schedule, work, item, 0);
+#pragma unroll 1
+  for (int row_tile = 0, row_tiles = 1; row_tile < row_tiles; ++row_tile) {
+    mark<Path::kUsual>();
+    // Planned again for each, since most requests have one, and the merge needs the registers.
+    const int block = ptx::here(ptx::block_index());
+    const RequestWork work = plan_request(problem, schedule, load_request(problem, block / heads));
+    if (work.cuts == 1) break;
+    row_tiles = work.row_tiles;
+    const Piece first =
+        invariant_piece(problem, schedule, work, block % heads * row_tiles + row_tile, 0);
     run_merge<kDim>(
         problem, merge_job(first, kDim, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)),
         partials, kMostLogWays);
@@ -93,18 +106,13 @@ __global__ void __launch_bounds__(kMostMergeThreads, 2)
 template <int kDim>
 void launch_merge(const AttentionProblem& problem, const TileLaunch& tile, const Partials& partials,
                   const Queue& queue) {
-  const Schedule& schedule = tile.schedule;
-  const int threads = tile.merge_threads;
+  const int jobs =
+      problem.batch_invariant ? problem.requests * problem.cache.kv_heads : tile.merge_jobs();
+  const Grid grid{dim3(jobs, tile.merge_blocks), tile.merge_threads};
   if (problem.batch_invariant) {
-    // In a small batch one long request may have most of the pieces.
-    const int items = problem.requests * problem.cache.kv_heads;
-    const int shares =
-        greater(2 * kMostMergeThreads / threads * queue.sm_count / items, items <= 256 ? 8 : 1);
-    launch<merge_invariant_pieces<kDim>>(queue, {dim3(items, shares), threads}, problem, schedule,
-                                         partials);
+    launch<merge_invariant_pieces<kDim>>(queue, grid, problem, tile.schedule, partials);
   } else {
-    launch<merge_pieces<kDim>>(queue, {dim3(schedule.workers, tile.merge_blocks), threads}, problem,
-                               tile, partials);
+    launch<merge_pieces<kDim>>(queue, grid, problem, tile, partials);
   }
 }
 
@@ -131,14 +139,15 @@ void attend_tiles(const AttentionProblem& problem, TileLaunch tile, void* worksp
                   const Queue& queue) {
   tile.schedule = with_costs_that_fit(tile.schedule, problem);
   tile.split = EvenSplit(tile.schedule, problem);
-  tile.merge_finds_jobs &= tile.split.cuts_items();
+  tile.merge_finds_jobs &= tile.split.cuts_items() && !problem.rare.used;
   const Partials partials = divide_workspace(problem, tile.schedule, workspace);
   const Instance instance = instance_for(problem.shape());
   const Kernels& kernels = kernels_for(instance);
   (tile.schedule.row_tile == kChunkRows ? kernels.chunks : kernels.tiles)(problem, tile, partials,
                                                                           queue);
   if (problem.requests == 0) return;
-  with_any_traits(instance, [&]<class T>(T /*traits*/) {
+  const Instance as_wide = instance_for(instance.format, instance.head, true);
+  with_traits<Kind::kGeneral>(as_wide, [&]<class T>(T /*traits*/) {
     launch_merge<T::kOutputDim>(problem, tile, partials, queue);
   });
 }

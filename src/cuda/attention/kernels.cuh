@@ -1,5 +1,5 @@
 // The attention kernels of an instance. They are compiled in files of their own, which CMake makes
-// from lean.cu.in and general.cu.in.
+// from lean.cu.in, general.cu.in and chunks.cu.in.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,7 @@ struct Kernels {
 
   Instance instance;
   Launcher* tiles;
-  Launcher* chunks;  // Null if general.
+  Launcher* chunks;  // Null unless the instance is complete.
 };
 
 template <Format kFormat>
@@ -22,5 +22,8 @@ void add_lean_kernels(std::vector<Kernels>& built);
 
 template <Format kFormat>
 void add_general_kernels(std::vector<Kernels>& built);
+
+// To the lean instances that are there already.
+void add_chunk_kernels(std::vector<Kernels>& built);
 
 }  // namespace thrud::cuda

@@ -1,4 +1,6 @@
 // Attention waits for these kernels, so they work out all that they can before their own wait.
+#define THRUD_MARKS_PATHS
+
 #include <cuda_fp8.h>
 
 #include "cuda/cache/packed_row.cuh"
@@ -45,7 +47,10 @@ class Route {
 
   // After the wait.
   [[nodiscard]] THRUD_DEVICE Target target() const {
-    const int64_t slot = append_.slot(token_);
+    int64_t slot = 0;
+    rarely_if(
+        append_.slots == nullptr, [&] { slot = append_.slot(token_); },
+        [&] { slot = append_.slots[token_]; });
     const auto page = static_cast<uint32_t>(__umul64hi(slot, append_.pages_per_slot));
     const uint32_t offset = static_cast<uint32_t>(slot) - page * append_.cache.page_size;
     return {append_.cache.holds_slot(slot),
@@ -65,6 +70,7 @@ class Route {
 template <int kDim, bool kGeneral>
 __global__ void __launch_bounds__(kThreads) append_plain(const __grid_constant__ Append append) {
   using Row = RowSlice<kDim, kPlainLaneChannels>;
+  mark<Path::kUsual>();
   ptx::let_successor_start();
   const int index =
       ptx::block_index() * (kThreads / Row::kLanes) + ptx::thread_index() / Row::kLanes;
@@ -186,6 +192,7 @@ THRUD_DEVICE void append_packed_row(const Append& append, const Route& route) {
 template <class T, int kRowWarps>
 __global__ void __launch_bounds__(kThreads, 1)
     append_packed(const __grid_constant__ Append append) {
+  mark<Path::kUsual>();
   ptx::let_successor_start();
   int index = ptx::block_index();
   if constexpr (kRowWarps == 1) {

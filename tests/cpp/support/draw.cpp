@@ -27,6 +27,7 @@ Head draw_general_head(Random& random) {
 
 Head draw_head(Random& random, const Device& device, thrud_format format, Variety variety) {
   if (variety == Variety::kLean) {
+    if (thrud_format_is_packed(format) != 0 && random.one_in(5)) return kLeanOnlyIfPacked;
     const int dim = random.pick({64, 128, 256});
     return {dim, dim};
   }

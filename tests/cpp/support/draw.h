@@ -18,7 +18,7 @@ enum class Step : uint8_t {
 Step draw_step(Random& random);
 
 enum class Variety : uint8_t {
-  kLean,     // What CUDA's lean kernels serve: heads of 64, 128 or 256, and the common masks.
+  kLean,     // What CUDA's lean kernels serve: their heads, and the common masks.
   kGeneral,  // Any head, the rare masks, ALiBi and a value gain.
 };
 

@@ -70,13 +70,14 @@ std::vector<Target> targets_for(thrud_format format) {
   return targets_where([format](const Target& target) { return target.format == format; });
 }
 
-std::vector<Target> and_general_heads(const std::vector<Target>& targets) {
+std::vector<Target> and_other_heads(const std::vector<Target>& targets) {
   std::vector<Target> all = targets;
   size_t turn = 0;
   for (const Target& target : targets) {
     const auto add = [&](Head head) { all.push_back({target.device, target.format, head}); };
     if (target.device.is_gpu()) {
       std::ranges::for_each(kGeneralHeads, add);
+      if (thrud_format_is_packed(target.format) != 0) add(kLeanOnlyIfPacked);
     } else if (const std::string_view set = target.device.platform;
                set != "portable" && set != "avx512") {
       add(kGeneralHeads[turn++ % std::size(kGeneralHeads)]);

@@ -25,9 +25,10 @@ std::vector<Target> gpu_targets();
 std::vector<Target> packed_targets();
 std::vector<Target> targets_for(thrud_format format);
 
-// Adds kGeneralHeads. A GPU gets them all. To keep the tests quick, the CPU's targets take one each
-// in turn, and only in some instruction sets: random calls and at_every_head() reach the others.
-std::vector<Target> and_general_heads(const std::vector<Target>& targets);
+// A GPU gets all of kGeneralHeads, and kLeanOnlyIfPacked. To keep the tests quick, the CPU's
+// targets take one general head each in turn, and only in some instruction sets: random calls and
+// at_every_head() reach the others.
+std::vector<Target> and_other_heads(const std::vector<Target>& targets);
 
 // Each target with each of kStoredHeads and kFilledHeads.
 std::vector<Target> at_every_head(const std::vector<Target>& targets);
@@ -52,7 +53,7 @@ class TargetTest : public testing::TestWithParam<Target> {
   static Case with_requests(std::vector<Request> requests);
   static Result run(const Case& call) { return Scene(device(), call).run(); }
 
-  // The target's own head, or else the three that CUDA's lean kernels serve.
+  // The target's own head, or else the three that CUDA's lean kernels serve in every format.
   static std::vector<Head> heads();
 
   // Whether every head and channel of token t's output is values[t], to within 1%. Four bits cannot

@@ -20,6 +20,9 @@ inline constexpr Head kFilledHeads[] = {{32, 32},   {48, 48},   {80, 80},  {112,
 inline constexpr Head kGeneralHeads[] = {{48, 32},   {80, 96},   {112, 80}, {192, 128},
                                          {160, 160}, {208, 256}, {512, 512}};
 
+// Packed formats have a lean CUDA instance for it, and plain ones do not.
+inline constexpr Head kLeanOnlyIfPacked = {96, 96};
+
 // False only for a 16-bit head of 512 on a GPU that refuses it for want of shared memory.
 bool serves(const Device& device, thrud_format format, Head head);
 

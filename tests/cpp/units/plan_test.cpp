@@ -159,6 +159,34 @@ TEST(Plan, HopperUnpacksOnceForABatchOfManyRows) {
   }
 }
 
+TEST(Plan, FewItemsAreMergedByABlockForEachMultiprocessor) {
+  const auto jobs = [](int requests, int tokens_each, bool invariant = false) {
+    const AttentionShape shape{Format::kFp6,           32,       8, kHead128, requests,
+                               requests * tokens_each, invariant};
+    const Gpu gpu = gpu_of(*platform::find("hopper"), 132);
+    return plan_attention(gpu, shape, true, 0, false).tiles[0].merge_jobs();
+  };
+  EXPECT_EQ(jobs(1, 1), 132);
+  EXPECT_EQ(jobs(8, 8), 132);
+  EXPECT_GT(jobs(9, 1), 132);
+  EXPECT_GT(jobs(1, 100), 132) << "several row tiles";
+  EXPECT_GT(jobs(1, 1, true), 132);
+}
+
+TEST(Plan, PackedHeadsOf96AreLeanOnlyWhereThatIsCompiled) {
+  const AttentionShape prompt{Format::kFp6, 32, 4, kHead96, 1, 4096, false};
+  EXPECT_FALSE(instance_for(prompt).general());
+  EXPECT_EQ(
+      plan_attention(gpu_of(*platform::find("hopper"), 132), prompt, true, 0, false).chunk_min_rows,
+      0);
+  EXPECT_TRUE(instance_for(Format::kFp8, kHead96, false).general());
+
+  Cache cache{};
+  cache.format = Format::kFp6;
+  cache.head = kHead96;
+  EXPECT_TRUE(instance_for(cache).general());
+}
+
 TEST(Plan, WorkspaceOfAFullBatchIsAtMost64MiB) {
   for (const platform::Platform& platform : platform::known()) {
     for (int format = 0; format < kFormatCount; ++format) {

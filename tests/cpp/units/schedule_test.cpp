@@ -64,7 +64,8 @@ Batch::Batch(Random& random) {
               .lead = static_cast<Cost>(random.between(0, 3)),
               .largest_team = warpgroups,
               .max_pieces = random.size_up_to(2 * multiprocessors),
-              .max_partial_rows = 64 * multiprocessors};
+              .max_partial_rows = 64 * multiprocessors,
+              .full_teams = !problem.batch_invariant && random.one_in(3)};
   schedule = with_costs_that_fit(schedule, problem);
 }
 
@@ -306,6 +307,35 @@ TEST(CoreSchedule, DealsBatchInvariantPiecesByTheirMiddles) {
       if (costs.empty()) continue;
       ASSERT_LE(std::reduce(costs.begin(), costs.end()),
                 cursor.dealt().run + (costs.front() + costs.back()) / 2);
+    }
+  }
+}
+
+// One request of 128K beside 31 of 2K, with 8 query tokens each. An even run would be 72, and the
+// long request's pieces cost 69.
+TEST(CoreSchedule, GivesNoWorkerTwoOfTheLongestInvariantPiecesIfOneWillDo) {
+  Random random(0);
+  Batch batch(random);
+  batch.lengths.assign(32, 2048);
+  batch.lengths[0] = 131'072;
+  batch.problem = {.cache = {.kv_heads = 4},
+                   .q = {.tokens = 32 * 8, .heads = 24},
+                   .seq_lens = batch.lengths.data(),
+                   .max_length = kMaxLength,
+                   .requests = 32,
+                   .tokens_each = 8,
+                   .group = 6,
+                   .window = kMaxLength};
+  batch.problem.batch_invariant = true;
+  for (const int workers : {264, 528}) {
+    batch.schedule = {workers, 48, 1, INT_MAX, 6, 2, 33, 64 * 132};
+    for (int worker = 0; worker < workers; ++worker) {
+      Cursor cursor = start_worker(batch.problem, batch.schedule, worker);
+      int long_pieces = 0;
+      for (Piece piece{}; cursor.next(batch.problem, batch.schedule, piece);) {
+        long_pieces += piece.request.index == 0 ? 1 : 0;
+      }
+      ASSERT_EQ(long_pieces, worker < 4 * 33 ? 1 : 0) << "worker " << worker << " of " << workers;
     }
   }
 }

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "core/decode.h"
+#include "core/paths.h"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/traits.cuh"
@@ -123,6 +124,7 @@ struct PlainRows {
     const auto lane = static_cast<int>(ptx::here(threadIdx.x) % ptx::kWarpSize);
 #pragma unroll 1
     for (int chunk = lane / kBlockTokens; chunk < kChunks; chunk += 2) {
+      mark<Path::kRare>();
       ptx::store_shared(block + offset(lane % kBlockTokens, chunk), uint4{});
     }
   }

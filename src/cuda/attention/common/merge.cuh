@@ -108,6 +108,7 @@ THRUD_DEVICE void merge_as(const AttentionProblem& problem, const MergeJob& job,
 #pragma unroll 1
   for (int first = job.units.begin * kTasksInUnit + ptx::warp_index() * lanes; first < end;
        first += static_cast<int>(blockDim.x) >> log_ways) {
+    mark<Path::kUsual>();
     // Spare lanes repeat the last task.
     const int own = first + (ptx::lane_index() & (lanes - 1));
     const auto task = static_cast<uint32_t>(lesser(own, end - 1));
@@ -120,6 +121,7 @@ THRUD_DEVICE void merge_as(const AttentionProblem& problem, const MergeJob& job,
     int done = 0;
 #pragma unroll 1
     do {
+      mark<Path::kUsual>();
       const PieceBatch<kDim, kPackets, kBatch> batch(partials, item, row, packet, done + way,
                                                      log_ways);
       offset = batch.headers[0].offset;

@@ -83,13 +83,16 @@ THRUD_DEVICE void store_quads(uint8_t* row, Dtype dtype, int channel, const floa
 }
 
 // Eight neighbouring channels, in one store if they can be.
+template <Path kPath = Path::kUsual>
 THRUD_DEVICE void store_packet(uint8_t* row, Dtype dtype, int channel, const Packet& packet) {
   const float* x = packet.x;
-  if (dtype != Dtype::kFp32 && reinterpret_cast<uintptr_t>(row) % sizeof(uint4) == 0) {
-    *reinterpret_cast<uint4*>(row + 2 * channel) = packet.narrowed(dtype);
-  } else {
-    store_quads<2, 4>(row, dtype, channel, {{x[0], x[1], x[2], x[3]}, {x[4], x[5], x[6], x[7]}});
-  }
+  rarely_if<kPath>(
+      dtype == Dtype::kFp32 || reinterpret_cast<uintptr_t>(row) % sizeof(uint4) != 0,
+      [&] {
+        store_quads<2, 4>(row, dtype, channel,
+                          {{x[0], x[1], x[2], x[3]}, {x[4], x[5], x[6], x[7]}});
+      },
+      [&] { *reinterpret_cast<uint4*>(row + 2 * channel) = packet.narrowed(dtype); });
 }
 
 // A row of floats on its way out of shared memory, spread over neighbouring lanes.

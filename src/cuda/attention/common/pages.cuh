@@ -113,7 +113,8 @@ class PageWalk {
 
   // Must follow each tile's copies but a piece's first 31.
   THRUD_DEVICE void keep_ahead() {
-    if ((copied_ & (ptx::kWarpSize - 1)) == 0) follow(look_up(), view_);
+    rarely_if<Path::kMainLoop>((copied_ & (ptx::kWarpSize - 1)) == 0,
+                               [&] { follow(look_up(), view_); });
   }
 
  private:

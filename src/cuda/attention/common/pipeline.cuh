@@ -65,6 +65,7 @@ class Pipeline {
   THRUD_DEVICE void abandon() const {
 #pragma unroll 1
     for (int stage = 0; stage < stages_.count; ++stage) {
+      mark<Path::kRare>();
       landed_[stage].wait(stage < key_stage_ ? phase_ ^ 1 : phase_);
     }
   }

@@ -70,18 +70,8 @@ class Queries {
   [[nodiscard]] THRUD_DEVICE bool has_rows() const { return ptx::uniform(first_row_ < kRows); }
 
   THRUD_DEVICE void start_loads() {
-    const int rows = piece_.rows;
-    if (problem_.q.is_aligned_to(kCopyBytes)) {
-      for_each_source([&](int row, int packet, const uint8_t* source) {
-        const bool exists = has_channels(packet) && row < rows;
-        ptx::copy_16_async(place(row, packet), source + (exists ? 2 * Row::channel(packet) : 0),
-                           exists ? kCopyBytes : 0);
-      });
-    } else {
-      for_each_source([&](int row, int packet, const uint8_t* source) {
-        ptx::store_shared(place(row, packet), row < rows ? load(source, packet) : uint4{});
-      });
-    }
+    rarely_if(
+        !problem_.q.is_aligned_to(kCopyBytes), [&] { load_unaligned(); }, [&] { start_copies(); });
     ptx::mark_copies();
     if constexpr (Codec::kPacked) {
 #pragma unroll
@@ -133,25 +123,16 @@ class Queries {
   template <class Keep>
   THRUD_DEVICE void find_offsets(const Keep& keep) const {
     static_assert(Codec::kPacked);
-    if (problem_.lse == nullptr && problem_.sinks == nullptr && problem_.softcap == 0) return;
-    if (problem_.cache.key_offset == nullptr) return;
+    const bool matter =
+        problem_.lse != nullptr || problem_.sinks != nullptr || problem_.softcap != 0;
+    rarely_if(matter && problem_.cache.key_offset != nullptr, [&] {
 #pragma unroll 1
-    for (int row = first_row_; ptx::uniform(row < piece_.rows); row += step_) {
-      const uint8_t* source = source_of(row);
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < Row::kPackets; ++i) {
-        const Packet q = Packet::widened(load(source, i), problem_.q.dtype);
-        const Packet offset = Packet::loaded(calibration(problem_.cache.key_offset, i), 0);
-#pragma unroll
-        for (int c = 0; c < kPacketChannels; ++c) sum = fmaf(q.x[c], offset.x[c], sum);
+      for (int row = first_row_; marked<Path::kRare>(ptx::uniform(row < piece_.rows));
+           row += step_) {
+        const float offset = offset_of(row);
+        if (Row::channel(0) == 0) keep(row, offset);
       }
-#pragma unroll
-      for (int distance = 1; distance < Row::kLanes; distance *= 2) {
-        sum += __shfl_xor_sync(ptx::kAllLanes, sum, distance);
-      }
-      if (Row::channel(0) == 0) keep(row, sum * (problem_.scale * kLog2E));
-    }
+    });
   }
 
  private:
@@ -163,8 +144,9 @@ class Queries {
   static_assert(kRows % (ptx::kWarpSize / Row::kLanes) == 0, "a warp's rows must end together");
   static_assert(kPasses <= Row::kLanes, "each of a row's lanes locates one pass");
 
-  // A pass is a long chain of dependent instructions, so two take little longer than one.
-  static constexpr int kAtOnce = kPasses > 2 && Row::kPackets == 1 && !Codec::kSixteenBit ? 2 : 1;
+  // A pass is a long chain of dependent instructions, so two take little longer than one. With
+  // few passes that does not pay for fetching twice the code.
+  static constexpr int kAtOnce = kPasses > 6 && Row::kPackets == 1 && !Codec::kSixteenBit ? 2 : 1;
 
   THRUD_DEVICE static float unshared_part(float scale) {
     return scale == shared_part(scale) ? 1 : __fdividef(scale, shared_part(scale));
@@ -178,7 +160,7 @@ class Queries {
   // Lanes past the end of a narrow head have zeros. Those past kDim have no place in the operand.
   [[nodiscard]] THRUD_DEVICE int dim() const { return T::kGeneral ? problem_.q.dim : kDim; }
   [[nodiscard]] THRUD_DEVICE bool has_channels(int packet) const {
-    return !T::kGeneral || Row::channel(packet) < dim();
+    return T::kComplete || Row::channel(packet) < dim();
   }
   THRUD_DEVICE static bool has_place(int packet) {
     return kDim == Row::kWidth || Row::channel(packet) < kDim;
@@ -199,10 +181,11 @@ class Queries {
   }
 
   // Calls use(row, packet, the row's source) for each of the lane's packets.
-  template <class Use>
+  template <Path kPath, class Use>
   THRUD_DEVICE void for_each_source(const Use& use) const {
 #pragma unroll 1
-    for (int row = first_row_, pass = 0; ptx::uniform(row < kRows); row += step_, ++pass) {
+    for (int row = first_row_, pass = 0; marked<kPath>(ptx::uniform(row < kRows));
+         row += step_, ++pass) {
       const auto* source = reinterpret_cast<const uint8_t*>(  // NOLINT(performance-no-int-to-ptr)
           __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(source_), pass, Row::kLanes));
 #pragma unroll
@@ -210,6 +193,39 @@ class Queries {
         if (has_place(i)) use(row, i, source);
       }
     }
+  }
+
+  THRUD_DEVICE void start_copies() const {
+    const int rows = piece_.rows;
+    for_each_source<Path::kUsual>([&](int row, int packet, const uint8_t* source) {
+      const bool exists = has_channels(packet) && row < rows;
+      ptx::copy_16_async(place(row, packet), source + (exists ? 2 * Row::channel(packet) : 0),
+                         exists ? kCopyBytes : 0);
+    });
+  }
+
+  THRUD_DEVICE void load_unaligned() const {
+    const int rows = piece_.rows;
+    for_each_source<Path::kRare>([&](int row, int packet, const uint8_t* source) {
+      ptx::store_shared(place(row, packet), row < rows ? load(source, packet) : uint4{});
+    });
+  }
+
+  [[nodiscard]] THRUD_DEVICE float offset_of(int row) const {
+    const uint8_t* source = source_of(row);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < Row::kPackets; ++i) {
+      const Packet q = Packet::widened(load(source, i), problem_.q.dtype);
+      const Packet offset = Packet::loaded(calibration(problem_.cache.key_offset, i), 0);
+#pragma unroll
+      for (int c = 0; c < kPacketChannels; ++c) sum = fmaf(q.x[c], offset.x[c], sum);
+    }
+#pragma unroll
+    for (int distance = 1; distance < Row::kLanes; distance *= 2) {
+      sum += __shfl_xor_sync(ptx::kAllLanes, sum, distance);
+    }
+    return sum * (problem_.scale * kLog2E);
   }
 
   // Reads a row, brings it into fp16's range and applies the key transform's inverse. Returns what

@@ -30,15 +30,21 @@ struct View {
   // A whole warp calls this.
   THRUD_DEVICE static View of(const AttentionProblem& problem, const Piece& piece) {
     View view = without_tree(problem, piece);
-    if (problem.tree_mask == nullptr || ptx::uniform(view.by_any.end == 0)) return view;
+    rarely_if(problem.tree_mask != nullptr && !ptx::uniform(view.by_any.end == 0),
+              [&] { view.by_any = seen_by_any_node(problem, piece, view.by_any.end); });
+    return view;
+  }
 
+  THRUD_DEVICE static Visible seen_by_any_node(const AttentionProblem& problem, const Piece& piece,
+                                               int end) {
     const int first = place_of(problem, piece, 0).token;
     const int last = place_of(problem, piece, piece.rows - 1).token;
-    int begin = view.by_any.end;
+    int begin = end;
     uint64_t shown = 0;
 #pragma unroll 1
     for (int token = first + ptx::lane_index(); token <= last; token += ptx::kWarpSize) {
-      const Visible visible = visible_to(problem, piece.request, token);
+      mark<Path::kRare>();
+      const Visible visible = visible_to<Path::kRare>(problem, piece.request, token);
       if (visible.end == 0) continue;
       begin = lesser(begin, visible.begin);
       shown |= ~visible.hidden;
@@ -46,9 +52,7 @@ struct View {
     const auto any = [](uint64_t bits) -> uint64_t {
       return __reduce_or_sync(ptx::kAllLanes, static_cast<uint32_t>(bits));
     };
-    view.by_any = {__reduce_min_sync(ptx::kAllLanes, begin), view.by_any.end,
-                   ~(any(shown) | any(shown >> 32) << 32)};
-    return view;
+    return {__reduce_min_sync(ptx::kAllLanes, begin), end, ~(any(shown) | any(shown >> 32) << 32)};
   }
 };
 

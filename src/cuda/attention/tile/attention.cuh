@@ -119,12 +119,15 @@ class TileAttention {
     const SharedAddress q = ptx::uniform(leader().queries());
     const float factor = shared_factor<Pages>(problem_, memory_.scales().x);
     const Range usual = usual_tiles();
+    // The assembler moves rare code aside only if one comparison leads to it.
+    const uint32_t usual_count = greater(usual.size(), 0);
     constexpr int kStep = Stream::Walk::kBackwards ? -1 : 1;
     const int end = ptx::uniform(kStep > 0 ? piece_.tiles.end : piece_.tiles.begin - 1);
     int tile = ptx::uniform(kStep > 0 ? piece_.tiles.begin : piece_.tiles.end - 1);
 
 #pragma unroll 1
     do {
+      mark<Path::kMainLoop>();
       const SharedAddress keys = stream_.await_keys();
       Scores scores;
       scores.read_scales(keys, factor);
@@ -132,9 +135,8 @@ class TileAttention {
       stream_.release_keys();
 
       const SharedAddress values = stream_.await_values();
-      if (__builtin_expect(static_cast<int>(tile < usual.begin || tile >= usual.end), 0) != 0) {
-        adjust(scores, tile, usual.end >= 0, values);
-      }
+      rarely_if<Path::kMainLoop>(static_cast<uint32_t>(tile - usual.begin) >= usual_count,
+                                 [&] { adjust(scores, tile, usual.end >= 0, values); });
       softmax.template update<Mma>(scores, output, weights_of(tile));
       stream_.pass_barrier();
 
@@ -142,6 +144,7 @@ class TileAttention {
       stream_.release_values();
       tile += kStep;
     } while (tile != end);
+    mark<Path::kUsual>();
     softmax.share_sums();
   }
 

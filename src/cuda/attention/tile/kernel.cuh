@@ -15,14 +15,15 @@ THRUD_DEVICE MergeJob& own_job(const Partials& partials) {
 }
 
 // Each warpgroup leaves one job for the merge, if only an empty one, unless that finds its own.
+// Of a full team's, the merge reads only the first.
 template <int kOutputDim>
 THRUD_DEVICE void leave_job(const Work& work, const TileLaunch& launch, const Partials& partials) {
-  if (is_last_thread() && !(launch.merge_finds_jobs && work.is_even())) {
-    const Team& team = work.team();
+  rarely_if(is_last_thread() && !(launch.merge_finds_jobs && work.is_even()), [&] {
+    const Team team = launch.schedule.full_teams ? Team{} : work.team();
     own_job(partials) = work.has_piece()
                             ? merge_share(work.piece(), kOutputDim, team.size, team.member)
                             : MergeJob{};
-  }
+  });
 }
 
 // Starts on q and the cache. If the piece was planned `early`, this waits for the previous kernel,
@@ -53,6 +54,7 @@ THRUD_DEVICE bool begin_piece(const AttentionProblem& problem, Attention& attent
 template <class Attention>
 THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& launch,
                              const Partials& partials, typename Attention::Memory& memory) {
+  mark<Path::kUsual>();
   Work& work = memory.work;
   bool early = ptx::kHasDependentLaunch && problem.requests <= kWarpgroupThreads &&
                problem.tree_mask == nullptr &&
@@ -62,6 +64,7 @@ THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& 
   auto stream = Attention::make_stream(problem, launch, memory);
 
   for (bool first = true;; early = false) {
+    mark<Path::kUsual>();
     work.advance(problem, launch, first, inputs);
     const bool has_piece = ptx::uniform(work.has_piece());
     Attention attention(problem, launch, stream, memory);
@@ -69,15 +72,18 @@ THRUD_DEVICE void attend_run(const AttentionProblem& problem, const TileLaunch& 
     if (first) {
       // The whole block, since early plans may disagree even on the teams.
       if (ptx::uniform(__syncthreads_or(changed) != 0)) {
+        mark<Path::kRare>();
         if (has_piece) stream.abandon();
         continue;
       }
+      mark<Path::kUsual>();
       leave_job<Attention::kOutputDim>(work, launch, partials);
     } else if (has_piece) {
       work.team().sync();
     }
     if (!has_piece) return;
 
+    mark<Path::kUsual>();
     attention.run(partials);
     const bool is_done = !ptx::uniform(work.may_have_more());
     ptx::exit_if(is_done && !(launch.clears_unowned_rows && clears_unowned_rows()));

@@ -49,7 +49,11 @@ class TileResults {
     }
     team_.sync();
     if (ptx::uniform(team_.size > 1)) team_.sync();
-    send();
+
+    // Items are whole in large batches, where a jump to rare code does not show.
+    const bool is_whole = ptx::uniform(piece_.count == 1);
+    send_partials(is_whole ? 0 : piece_.rows);
+    rarely_if(is_whole, [&] { send_output(); });
   }
 
  private:
@@ -122,13 +126,14 @@ class TileResults {
         Denominator::of(totals.anchor, terms),
         partial_unit(totals.excess, terms, Codec<T>::kUnit * memory_.scales().y),
         problem_.softcap == 0 ? member(0).rows.maps[row].offset : 0};
-    if (piece_.count > 1) {
-      partials_.headers[piece_.partial_row(piece_.index) + row] = header;
-    } else {
-      const Denominator whole = header.denominator.raised_by(header.offset);
-      memory_.rows.units[row] =
-          header.unit * OutputRow::of(problem_, piece_, row).finish(problem_, whole, true);
-    }
+    rarely_if(
+        piece_.count == 1,
+        [&] {
+          const Denominator whole = header.denominator.raised_by(header.offset);
+          memory_.rows.units[row] =
+              header.unit * OutputRow::of(problem_, piece_, row).finish(problem_, whole, true);
+        },
+        [&] { partials_.headers[piece_.partial_row(piece_.index) + row] = header; });
   }
 
   THRUD_DEVICE void stage(const Output& output) const {
@@ -176,17 +181,17 @@ class TileResults {
   }
 
   // Calls use(row, packets) with the team's sum for each row, rotated back if the format needs it.
-  template <class Use>
-  THRUD_DEVICE void for_each_row(const Use& use) const {
+  template <Path kPath, class Use>
+  THRUD_DEVICE void for_each_row(int rows, const Use& use) const {
     const Rotation<T::kValueDim> rotation;
     Packet signs[Row::kPackets];
 #pragma unroll
     for (int i = 0; i < Row::kPackets; ++i) signs[i] = rotation.signs(i);
     const SharedAddress start = member(0).stream() + 2 * Row::channel(0);
-    const int rows = piece_.rows;
     const int step = team_.threads() / Row::kLanes;
 #pragma unroll 1
-    for (int index = team_.thread() / Row::kLanes; ptx::uniform(index < rows); index += step) {
+    for (int index = team_.thread() / Row::kLanes; marked<kPath>(ptx::uniform(index < rows));
+         index += step) {
       uint4 packets[Row::kPackets];
       Row row;
 #pragma unroll
@@ -206,28 +211,27 @@ class TileResults {
     }
   }
 
-  THRUD_DEVICE void send() const {
+  THRUD_DEVICE void send_partials(int rows) const {
     constexpr int kRowPackets = T::kOutputDim / kPacketChannels;
-    if (ptx::uniform(piece_.count > 1)) {
-      uint4* const to = partials_.packets +
-                        int64_t{piece_.partial_row(piece_.index)} * kRowPackets +
-                        Row::channel(0) / kPacketChannels;
-      for_each_row([&](int index, const uint4* packets, const Row& /*row*/) {
+    uint4* const to = partials_.packets + int64_t{piece_.partial_row(piece_.index)} * kRowPackets +
+                      Row::channel(0) / kPacketChannels;
+    for_each_row<Path::kUsual>(rows, [&](int index, const uint4* packets, const Row& /*row*/) {
 #pragma unroll
-        for (int i = 0; i < Row::kPackets; ++i)
-          to[index * kRowPackets + i * Row::kLanes] = packets[i];
-      });
-      return;
-    }
+      for (int i = 0; i < Row::kPackets; ++i)
+        to[index * kRowPackets + i * Row::kLanes] = packets[i];
+    });
+  }
+
+  THRUD_DEVICE void send_output() const {
     const Piece piece = piece_;
     const float* units = member(team_.size - 1).rows.units;
-    for_each_row([&](int index, const uint4* /*packets*/, Row row) {
+    for_each_row<Path::kRare>(piece.rows, [&](int index, const uint4* /*packets*/, Row row) {
       uint8_t* to = OutputRow::of(problem_, piece, index).address(problem_);
 #pragma unroll
       for (int i = 0; i < Row::kPackets; ++i) {
-        if (T::kGeneral && Row::channel(i) >= problem_.out.dim) continue;
+        if (!T::kComplete && Row::channel(i) >= problem_.out.dim) continue;
         row.packets[i] *= units[index];
-        store_packet(to, problem_.out.dtype, Row::channel(i), row.packets[i]);
+        store_packet<Path::kRare>(to, problem_.out.dtype, Row::channel(i), row.packets[i]);
       }
     });
   }

@@ -162,7 +162,7 @@ class Softmax {
 #pragma unroll 1
     for (;; state_ = State::kHasBases) {
       const bool has_bases = state_ == State::kHasBases;
-      if (__builtin_expect(static_cast<int>(has_bases), 0) != 0) take_off_bases(scores);
+      rarely_if<Path::kMainLoop>(has_bases, [&] { take_off_bases(scores); });
       const bool needs_base = with_row_tops(scores, {lift(0), lift(1)}, [&](int row, float top) {
         const float anchor = table_.anchors[row];
         const bool passed = top - anchor > kWeightLimit - kLift;
@@ -172,7 +172,7 @@ class Softmax {
         table_.factors[row] = ptx::exp2_fast(anchor - moved);
         return waits;
       });
-      if (state_ != State::kFirstTile) rescale(output);
+      rarely_if<Path::kMainLoop>(state_ != State::kFirstTile, [&] { rescale(output); });
       if (!needs_base) break;
     }
     if (state_ == State::kFirstTile) state_ = State::kUsual;

@@ -44,6 +44,7 @@ class TileRing {
   THRUD_DEVICE void abandon() const {
 #pragma unroll 1
     for (int turn = 0; turn < launch_.tiles_in_flight; ++turn) {
+      mark<Path::kRare>();
       landed_[turn].wait(turn < turn_ ? phase_ ^ 1 : phase_);
     }
   }

@@ -78,12 +78,16 @@ class Work {
 
     Census census = split.census_of(problem, schedule, work);
     Load others{};
+    rarely_if(own.size() > 1, [&] {
 #pragma unroll 1
-    for (int index = own.begin + 1; index < own.end; ++index) {
-      const RequestWork other = plan_request(problem, schedule, load_request(problem, index));
-      census.add(split.census_of(problem, schedule, other));
-      others.add(load_of(problem, schedule, other));
-    }
+      for (int index = own.begin + 1; index < own.end; ++index) {
+        mark<Path::kRare>();
+        const RequestWork other =
+            plan_request<Path::kRare>(problem, schedule, load_request(problem, index));
+        census.add(split.census_of(problem, schedule, other));
+        others.add(load_of(problem, schedule, other));
+      }
+    });
     const bool suits = ptx::uniform(split.suits(problem, sum_of(census, problem.requests)));
     if (rank() == 0) is_even_ = suits;
     if (!suits) return start_run(problem, schedule, work, others) ? Search::kRun : Search::kNone;
