@@ -9,7 +9,9 @@
 
 namespace thrud {
 
-#if defined(THRUD_MARKS_PATHS) && defined(__CUDA_ARCH_FEAT_SM90_ALL) && __CUDACC_VER_MAJOR__ >= 13
+// On Hopper and Ampere, where they were found to pay and to cause no spills.
+#if defined(THRUD_MARKS_PATHS) && defined(__CUDA_ARCH__) && __CUDACC_VER_MAJOR__ >= 13 && \
+    (defined(__CUDA_ARCH_FEAT_SM90_ALL) || __CUDA_ARCH__ < 890)
 #define THRUD_PATH_HINT(...) asm volatile(__VA_ARGS__)
 #else
 #define THRUD_PATH_HINT(...)

@@ -1,6 +1,7 @@
 // What a row does not see must not touch it, and bad indices must touch nothing.
 #include <climits>
 #include <cmath>
+#include <string_view>
 
 #include "support/fixture.h"
 
@@ -104,6 +105,17 @@ TEST_P(Isolation, HugeTokenLeavesTheRowsThatCannotSeeIt) {
   }
 }
 
+// GPUs before sm_89 read an fp8 NaN as 480: see docs/formats.md.
+bool reads_stored_nan(const Device& device, thrud_format format) {
+  if (format != THRUD_FORMAT_FP8 || !device.is_gpu()) return true;
+  const thrud_context context = device.context();
+  const thrud_attention_shape shape = {sizeof shape, format, 8, 1, 128, 1, 1};
+  char name[128];
+  check(thrud_attention_kernel_name(&context, &shape, name, sizeof name));
+  const std::string_view kernel = name;
+  return !kernel.starts_with("cuda sm_8") || kernel.starts_with("cuda sm_89");
+}
+
 TEST_P(Isolation, NanStaysInsideItsRequest) {
   for (const auto [tokens, workers] : kRoutes) {
     Case clean = with_requests({{150, tokens}, {270, tokens}, {21, tokens}, {70, 1}});
@@ -116,7 +128,8 @@ TEST_P(Isolation, NanStaysInsideItsRequest) {
         return at.position % 2 == 0 ? NAN : INFINITY;
       };
       const Result result = Scene(device().with_workers(workers), call).run();
-      EXPECT_TRUE(std::isnan(request_of(call, result, 1).out[3])) << call;
+      const bool shows = input == &Case::q || reads_stored_nan(device(), format());
+      EXPECT_EQ(std::isnan(request_of(call, result, 1).out[3]), shows) << call;
       for (const int other : {0, 2, 3}) {
         EXPECT_TRUE(same_bits(request_of(call, result, other), request_of(call, expected, other)))
             << "request " << other << " of " << call;
